@@ -1,0 +1,76 @@
+"""Time and peak memory, on the active backend and its default device."""
+
+import contextlib
+import ctypes
+import importlib
+import pathlib
+import re
+import statistics
+import sys
+import time
+
+import keras
+
+BACKEND = keras.backend.backend()
+framework = importlib.import_module(BACKEND)
+
+if BACKEND == "torch":
+    ON_GPU = framework.cuda.is_available()
+elif BACKEND == "jax":
+    ON_GPU = framework.default_backend() == "gpu"
+else:
+    ON_GPU = bool(framework.config.list_logical_devices("GPU"))
+
+
+def wait(result):
+    """Block until the device has computed `result`."""
+    if BACKEND == "jax":
+        framework.block_until_ready(result)
+    elif ON_GPU and BACKEND == "torch":
+        framework.cuda.synchronize()
+    elif ON_GPU:
+        framework.test.experimental.sync_devices()
+    return result
+
+
+def once(function, *args):
+    """Milliseconds for one call."""
+    start = time.perf_counter()
+    wait(function(*args))
+    return 1e3 * (time.perf_counter() - start)
+
+
+def race(functions, arguments=tuple, rounds=5, repeats=1):
+    """Median milliseconds of each function. They take turns, so noise hits all alike."""
+    times = {name: [] for name in functions}
+    for turn in range(rounds + 1):
+        for name, function in functions.items():
+            calls = [once(function, *wait(arguments())) for _ in range(repeats)]
+            times[name] += calls if turn else []
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def extra_memory(function, *args):
+    """Peak MiB that one call adds, or None where that cannot be read."""
+    if ON_GPU and BACKEND == "torch":
+        framework.cuda.reset_peak_memory_stats()
+        before = framework.cuda.memory_allocated()
+        wait(function(*args))
+        return (framework.cuda.max_memory_allocated() - before) / 2**20
+    if ON_GPU:  # JAX's peak cannot be reset, so ask the compiler.
+        program = getattr(function, "program", None)
+        return program and program(*args).compile().memory_analysis().temp_size_in_bytes / 2**20
+    if sys.platform != "linux":
+        return None
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = resident("VmRSS")
+    wait(function(*args))
+    return max(0.0, resident("VmHWM") - before)
+
+
+def resident(field="VmRSS"):
+    """MiB of this process that are in memory (Linux)."""
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1024

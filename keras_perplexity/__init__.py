@@ -1,0 +1,16 @@
+"""Perplexity for Keras 3: right in every case, and fast on TensorFlow, JAX and PyTorch."""
+
+from keras_perplexity.functional import distribution_perplexity, perplexity, token_nll
+from keras_perplexity.losses import TokenCrossentropy
+from keras_perplexity.metrics import BitsPerByte, Perplexity
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BitsPerByte",
+    "Perplexity",
+    "TokenCrossentropy",
+    "distribution_perplexity",
+    "perplexity",
+    "token_nll",
+]

@@ -1,0 +1,99 @@
+"""Lets logic be written once, for NumPy arrays and for tensors.
+
+Per-token work is small. When its values can be read it runs in NumPy, which starts
+faster than any framework and compiles nothing. In a trace it runs on tensors.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import keras
+import numpy as np
+
+from keras_perplexity._backends import Array, backend
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def entry_point(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a function that users call with their data."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        return backend.run(function, *args, **kwargs)
+
+    return wrapper
+
+
+def as_array(x: Any, name: str) -> Array:
+    """Return what the user holds as a tensor of the active backend or a NumPy array."""
+    x = backend.unwrap(x)
+    if backend.is_tensor(x):
+        return x
+    if hasattr(x, "detach"):  # A torch tensor under another backend.
+        x = x.detach().cpu()
+        x = x.float() if dtype_name(x) == "bfloat16" else x
+    try:
+        if isinstance(x, list | tuple) and x and backend.is_tensor(x[0]):
+            return backend.xp.stack([backend.to_tensor(as_array(row, name)) for row in x])
+        array = np.asarray(x)
+    except Exception as error:  # Each framework has its own type for unequal shapes.
+        raise ValueError(
+            f"Cannot read `{name}` as an array: {error} If its sequences differ in "
+            "length, pad them and mask the padding."
+        ) from error
+    if array.dtype.kind in "OSU":
+        raise ValueError(
+            f"Expected numbers in `{name}`. Received: {type(x).__name__} of {array.dtype}."
+        )
+    return array
+
+
+def dtype_name(x: Array) -> str:
+    return str(getattr(x.dtype, "name", x.dtype)).removeprefix("torch.")
+
+
+def is_float(x: Array) -> bool:
+    return "float" in dtype_name(x)
+
+
+def namespace(x: Array) -> Any:
+    """The module of functions that apply to `x`."""
+    return backend.xp if backend.is_tensor(x) else np
+
+
+def cast(x: Array, dtype: str) -> Array:
+    return backend.cast(x, dtype) if backend.is_tensor(x) else np.asarray(x, dtype)
+
+
+def total(x: Array, axis: Any = None) -> Array:
+    """Sum over tokens, accurately however many there are."""
+    if not backend.is_tensor(x):
+        return x.sum(axis, "float64")
+    dtype = dtype_name(x)
+    return cast(backend.xp.sum(cast(x, backend.sum_dtype or dtype), axis=axis), dtype)
+
+
+def to_numpy(x: Array) -> np.ndarray:
+    return backend.to_numpy(x) if backend.is_tensor(x) else x
+
+
+def beside(x: Array, like: Array) -> Array:
+    """Return `x` in the form of `like`: a NumPy array, or a tensor on its device."""
+    return backend.to_tensor(x, like) if backend.is_tensor(like) else to_numpy(x)
+
+
+def together(*arrays: Array) -> list[Array]:
+    """Return all as NumPy arrays if all can be read, and otherwise all as tensors."""
+    if all(backend.is_concrete(x) for x in arrays):
+        return [to_numpy(x) for x in arrays]
+    first = backend.to_tensor(arrays[0])
+    return [backend.to_tensor(x, first) for x in arrays]
+
+
+def is_building() -> bool:
+    """Whether Keras is calling with placeholders, whose values mean nothing."""
+    with keras.SymbolicScope() as scope:
+        return scope.original_scope is not None

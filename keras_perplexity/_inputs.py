@@ -1,0 +1,114 @@
+"""Reads a batch as users hold it: its shapes and types, and their errors."""
+
+from typing import Any
+
+import numpy as np
+
+from keras_perplexity._arrays import as_array, cast, dtype_name, is_float, namespace
+from keras_perplexity._backends import Array, backend
+
+NOT_AN_ID = -(2**31)
+
+# From these values on, a float cannot be told from its rounded neighbour.
+_EXACT_BELOW = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**31}
+
+
+def read_scores(y_pred: Any, from_logits: bool, name: str = "y_pred") -> Array:
+    """Return predictions as an array. Half precision is not widened, nor a view copied."""
+    if from_logits and hasattr(y_pred, "_keras_logits"):
+        raise ValueError(
+            f"Expected logits, but `{name}` is the output of a softmax or sigmoid. Remove "
+            "that activation, or use `from_logits=False` where it is offered."
+        )
+    scores = as_array(y_pred, name)
+    if isinstance(y_pred, list | tuple) and not is_float(scores):
+        scores = cast(scores, "float32")
+    return scores
+
+
+def read_labels(y_true: Any, scores: Array) -> Array:
+    """Return labels of shape `scores.shape[:-1]`, in the dtype they came in."""
+    labels = as_array(y_true, "y_true")
+    have, full = tuple(labels.shape), tuple(scores.shape)
+    if len(have) == len(full) > 0 and have[-1] in (1, None):
+        labels = namespace(labels).squeeze(labels, -1)
+    if problem := _describe_mismatch(labels, scores):
+        raise ValueError(
+            f"{problem} Received: y_true of shape {have} and dtype {dtype_name(labels)}, "
+            f"y_pred of shape {full} and dtype {dtype_name(scores)}."
+        )
+    return labels
+
+
+def _describe_mismatch(labels: Array, scores: Array) -> str | None:
+    have, full = tuple(labels.shape), tuple(scores.shape)
+    want = full[:-1]
+    if len(have) == len(full) + 1 or (is_float(labels) and not is_float(scores)):
+        return "`y_true` and `y_pred` look swapped: pass the labels first."
+    if not is_float(scores) or not full or full[-1] == 0:
+        return "`y_pred` must hold a float for each class on its last axis, not token ids."
+    if have == full:
+        return (
+            "`y_true` must hold token ids, but has the shape of `y_pred`. If it is one-hot, "
+            "pass `argmax(y_true, axis=-1)`; if not, `y_pred` lacks its vocabulary axis."
+        )
+    gaps = [abs(a - b) for a, b in zip(have, want, strict=False) if None not in (a, b)]
+    if len(have) == len(want) and sum(gaps) == 1:
+        return (
+            "`y_true` and `y_pred` differ in length by one. To predict the next token, "
+            "shift both: `y_true=ids[:, 1:]` and `y_pred=logits[:, :-1]`."
+        )
+    if len(have) != len(want) or any(gaps):
+        return f"`y_true` must have one id for each row of `y_pred`: shape {want}."
+    if "int" not in dtype_name(labels) and dtype_name(labels) not in _EXACT_BELOW:
+        return "`y_true` must hold integers or whole floats."
+    return None
+
+
+def to_ids(labels: Array) -> Array:
+    """Return labels as int32, with `NOT_AN_ID` wherever that would change one."""
+    xp, dtype = namespace(labels), dtype_name(labels)
+    if dtype in _EXACT_BELOW:
+        wide = labels if dtype == "float64" else cast(labels, "float32")
+        exact = (xp.floor(wide) == wide) & (xp.abs(wide) < _EXACT_BELOW[dtype])
+        return cast(xp.where(exact, wide, float(NOT_AN_ID)), "int32")
+    ids = cast(labels, "int32")
+    if dtype not in ("int64", "uint32", "uint64"):
+        return ids
+    exact = cast(ids, dtype) == labels
+    return xp.where(exact if dtype == "int64" else exact & (ids >= 0), ids, NOT_AN_ID)
+
+
+def read_weights(weights: Any, name: str, labels: Array, dtype: str) -> Array:
+    """Return weights that broadcast against `labels`. Their first axis is the batch."""
+    weights = as_array(weights, name)
+    received, want = tuple(weights.shape), tuple(labels.shape)
+    if len(received) == len(want) + 1 and received[-1] in (1, None):
+        weights = namespace(weights).squeeze(weights, -1)
+    have = tuple(weights.shape)
+    if len(have) > len(want) or any(
+        a not in (1, b, None) and b is not None for a, b in zip(have, want, strict=False)
+    ):
+        raise ValueError(
+            f"`{name}` must be a scalar, or one value for each sequence or each token of "
+            f"labels of shape {want}. Received: shape {received}. If you shifted the "
+            "labels, shift it too."
+        )
+    if "complex" in dtype_name(weights):
+        raise ValueError(f"`{name}` must be real. Received: dtype {dtype_name(weights)}.")
+    weights = cast(weights, dtype)
+    return weights[(..., *[np.newaxis] * (len(want) - len(have)))]
+
+
+def check_vocabulary(table: Array, scores: Array) -> None:
+    if scores.shape[-1] not in (None, table.shape[0]):
+        raise ValueError(
+            f"`token_bytes` has {table.shape[0]} entries, but `y_pred` has "
+            f"{scores.shape[-1]} classes. Use the model's own tokenizer, and give length 0 "
+            "to classes that only pad the vocabulary."
+        )
+
+
+def match_at_run_time(ids: Array, scores: Array) -> Array:
+    message = "`y_true` must have one id for each row of `y_pred`."
+    return backend.require_shape(ids, backend.shape(scores)[:-1], message)

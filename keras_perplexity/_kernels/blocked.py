@@ -1,0 +1,105 @@
+"""The kernel as a loop over cache-sized blocks in one buffer, for NumPy and eager torch."""
+
+import concurrent.futures
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_perplexity._backends import Array
+from keras_perplexity._kernels.formula import LOWEST, OVERFLOW
+
+Index = tuple[Any, ...]
+
+
+def blocks(shape: tuple[int, ...], size: int) -> Iterator[Index]:
+    """Yield indices of views of whole rows, each of at most `size` values or one row."""
+    inner = math.prod(shape[1:])
+    if len(shape) > 2 and inner > size:
+        for i in range(shape[0]):
+            yield from ((i, *index) for index in blocks(shape[1:], size))
+    elif inner:
+        step = max(1, size // inner)
+        yield from ((slice(start, start + step),) for start in range(0, shape[0], step))
+
+
+def _wanted_blocks(wanted: np.ndarray, width: int, size: int) -> list[Index]:
+    """Cover the wanted rows: by views, or by picking them out if they are few."""
+    count = np.count_nonzero(wanted)
+    if 2 * count > wanted.size:
+        return list(blocks((*wanted.shape, width), size))
+    positions = np.nonzero(wanted)
+    return [tuple(axis[part] for axis in positions) for (part,) in blocks((count, width), size)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """How one array library runs the blocks."""
+
+    xp: Any
+    exp_in_place: Callable[[Array], Array]
+    block_size: int
+    threads: int = 1
+
+    def reduce_rows(
+        self, scores: Array, target: Array, wanted: np.ndarray, from_logits: bool, dtype: str
+    ) -> Array:
+        xp = self.xp
+        rows = xp.zeros((3, *target.shape), dtype=getattr(xp, dtype), device=target.device)
+        rows[:2] = target
+        shift, total = rows[1], rows[2]
+        xp.clip(shift, LOWEST[dtype], None, out=shift)
+
+        def probability_sum(index: Index, block: Array, _: Array) -> None:
+            total[index] = xp.where(xp.amin(block, -1) < 0, -math.inf, block.sum(-1))
+
+        def first_pass(index: Index, block: Array, buffer: Array) -> None:
+            total[index] = self.exp(block, shift[index], buffer).sum(-1)
+
+        def second_pass(index: Index, block: Array, buffer: Array) -> None:
+            shift[index] = xp.amax(block, -1)
+            first_pass(index, block, buffer)
+
+        self.sweep(first_pass if from_logits else probability_sum, scores, wanted, rows.dtype)
+        if from_logits and (overflowed := total > OVERFLOW).any():
+            overflowed = np.array(overflowed.tolist()) & wanted
+            self.sweep(second_pass, scores, overflowed, rows.dtype)
+        return rows
+
+    def exp(self, block: Array, shift: Array, out: Array) -> Array:
+        return self.exp_in_place(self.xp.subtract(block, shift[..., None], out=out))
+
+    def sweep(
+        self,
+        visit: Callable[[Index, Array, Array], None],
+        scores: Array,
+        wanted: np.ndarray,
+        dtype: Any,
+    ) -> None:
+        """Call `visit(index, block, buffer)` on blocks widened to `dtype`."""
+        width = scores.shape[-1]
+        capacity = min(max(self.block_size, width), wanted.size * width)
+
+        def work(indices: list[Index]) -> None:
+            memory = self.xp.empty(capacity, dtype=dtype, device=scores.device)
+            with np.errstate(all="ignore"):  # The setting belongs to the thread.
+                for index in indices:
+                    block = scores[index]
+                    buffer = memory[: math.prod(block.shape)].reshape(block.shape)
+                    if block.dtype != dtype:
+                        buffer[...] = block
+                        block = buffer
+                    visit(index, block, buffer)
+
+        indices = _wanted_blocks(wanted, width, self.block_size)
+        threads = min(self.threads, len(indices) // 2, 2**22 // max(capacity, 1))
+        if threads <= 1:
+            work(indices)
+            return
+        with concurrent.futures.ThreadPoolExecutor(threads - 1) as pool:
+            helpers = [pool.submit(work, indices[i::threads]) for i in range(1, threads)]
+            work(indices[::threads])
+            for helper in helpers:
+                helper.result()

@@ -1,0 +1,101 @@
+"""The kernel on JAX: one fused pass on accelerators, a loop over blocks on a CPU."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from keras_perplexity._backends import Array
+from keras_perplexity._kernels import formula, portable
+from keras_perplexity._kernels.compiling import worth_compiling
+
+_BLOCK_SIZE = 2**19
+
+
+def reduce_rows(
+    scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str
+) -> Array:
+    if not isinstance(labels, np.ndarray):
+        return _differentiable(scores, labels, wanted, from_logits, dtype)
+    devices = scores.devices()
+    on_one_cpu = len(devices) == 1 and next(iter(devices)).platform == "cpu"
+    if not labels.size or (on_one_cpu and not worth_compiling(scores, on_cpu=True)):
+        return portable.reduce_rows(np.asarray(scores), labels, wanted, from_logits, dtype)
+    with jax.ensure_compile_time_eval():  # The inputs may be constants of a user's trace.
+        return _compiled(scores.shape, from_logits, dtype)(scores, labels, wanted)
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(shape: tuple[int, ...], from_logits: bool, dtype: str) -> Callable[..., Array]:
+    """A function for each shape, so that dropping it frees the compiled program."""
+    return jax.jit(functools.partial(_reduce, from_logits=from_logits, dtype=dtype))
+
+
+def _reduce(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str) -> Array:
+    dtype = jax.dtypes.canonicalize_dtype(dtype).name
+    target = jnp.take_along_axis(scores, labels[..., None], -1, mode="promise_in_bounds")
+    reduce = functools.partial(
+        formula.both_passes, scores, target[..., 0], wanted, from_logits, dtype, lax.cond
+    )
+    # A loop over rows would gather sharded logits onto each device.
+    may_be_sharded = jax.default_backend() == "cpu" and jax.device_count() > 1
+    if may_be_sharded or scores.size <= _BLOCK_SIZE:
+        return reduce(formula.at_once)
+    return lax.platform_dependent(
+        cpu=lambda: reduce(_in_blocks, _cpu_sum), default=lambda: reduce(formula.at_once)
+    )
+
+
+def _cpu_sum(terms: Array) -> Array:
+    # The `where` changes no value. It keeps XLA from handing `exp` to its reduction
+    # library, which takes twice as long as XLA's own code.
+    return jnp.where(terms == 0, 0, terms).sum(-1)
+
+
+def _in_blocks(function: formula.RowFunction, scores: Array, shift: Array, dtype: str) -> Array:
+    flat, shifts = scores.reshape(-1, scores.shape[-1]), shift.ravel()
+    step = min(len(flat), max(1, _BLOCK_SIZE // flat.shape[1]))
+
+    def body(i: Array, out: Array) -> Array:
+        start = i * step  # XLA moves the last block back until it fits.
+        block = _slice(flat, start, step).astype(dtype)
+        part = function(block, lax.dynamic_slice_in_dim(shifts, start, step))
+        return lax.dynamic_update_slice_in_dim(out, part, start, 0)
+
+    blocks = -(-len(flat) // step)
+    return lax.fori_loop(0, blocks, body, jnp.zeros_like(shifts)).reshape(shift.shape)
+
+
+def _slice(flat: Array, start: Array, size: int) -> Array:
+    if flat.dtype != jnp.bfloat16:
+        return lax.dynamic_slice_in_dim(flat, start, size)
+    # XLA would widen the whole array to slice it, so slice its bits. The barrier keeps
+    # the bit cast, which would copy the array too, inside the loop.
+    flat, start = lax.optimization_barrier((flat, start))
+    bits = lax.dynamic_slice_in_dim(lax.bitcast_convert_type(flat, jnp.uint16), start, size)
+    return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def _differentiable(
+    scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str
+) -> Array:
+    return _compiled(scores.shape, from_logits, dtype)(scores, labels, wanted)
+
+
+@_differentiable.defjvp
+def _(
+    from_logits: bool, dtype: str, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    scores, labels, wanted = primals
+    rows = _differentiable(scores, labels, wanted, from_logits, dtype)
+    is_label = jnp.arange(scores.shape[-1]) == labels[..., None]
+
+    def backward(upstream: Array) -> Array:
+        return formula.gradient(scores, is_label, wanted, rows[1], upstream, from_logits)
+
+    (tangent,) = jax.linear_transpose(backward, rows)(tangents[0].astype(rows.dtype))
+    return rows, tangent

@@ -1,0 +1,88 @@
+"""The kernel on TensorFlow: one fused pass on accelerators, a loop over blocks on a CPU."""
+
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from keras_perplexity._backends import Array, backend
+from keras_perplexity._kernels import formula, portable
+from keras_perplexity._kernels.compiling import worth_compiling
+
+_BLOCK_SIZE = 2**19
+
+
+def reduce_rows(
+    scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str
+) -> Array:
+    device = tf.DeviceSpec.from_string(scores.device).device_type
+    on_cpu = device == "CPU" if device else len(_device_types()) == 1
+    if tf.executing_eagerly():
+        fused = worth_compiling(scores, on_cpu)
+    else:  # With unknown sizes, XLA would compile for each shape of a stream.
+        fused = scores.shape.is_fully_defined() or not on_cpu
+
+    def forward(scores: Array) -> Array:
+        if fused:
+            return _fused_reduce(scores, labels, wanted, from_logits, dtype, on_cpu)
+        if on_cpu and tf.executing_eagerly():
+            arrays = np.asarray(scores), np.asarray(labels), np.asarray(wanted)
+            return portable.reduce_rows(*arrays, from_logits, dtype)
+        return _reduce(scores, labels, wanted, from_logits, dtype, True)
+
+    @tf.custom_gradient
+    def differentiable(scores: Array) -> tuple[Array, Callable[[Array], Array]]:
+        rows = tf.convert_to_tensor(forward(scores))
+        shift, gradient = tf.stop_gradient(rows[1]), _fused_gradient if fused else _gradient
+        return rows, lambda upstream: gradient(scores, labels, wanted, shift, upstream, from_logits)
+
+    return forward(scores) if isinstance(labels, np.ndarray) else differentiable(scores)
+
+
+def _device_types() -> set[str]:
+    return {device.device_type for device in tf.config.list_logical_devices()}
+
+
+def _reduce(
+    scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str, in_blocks: bool
+) -> Array:
+    target = tf.gather(scores, labels, batch_dims=labels.shape.rank)
+    sweep = _in_blocks if in_blocks else formula.at_once
+    return formula.both_passes(scores, target, wanted, from_logits, dtype, tf.cond, sweep)
+
+
+def _in_blocks(function: formula.RowFunction, scores: Array, shift: Array, dtype: str) -> Array:
+    width = backend.shape(scores)[-1]
+    flat, shifts = tf.reshape(scores, [-1, width]), tf.reshape(shift, [-1])
+    (count,) = backend.shape(shifts)
+    step = tf.minimum(count, tf.maximum(1, _BLOCK_SIZE // width))
+    blocks = tf.maximum(1, -(-count // tf.maximum(step, 1)))
+
+    def body(i: Array, out: tf.TensorArray) -> tuple[Array, tf.TensorArray]:
+        start = tf.minimum(i * step, count - step)  # The last block overlaps.
+        block = tf.cast(tf.slice(flat, [start, 0], [step, width]), dtype)
+        return i + 1, out.write(i, function(block, tf.slice(shifts, [start], [step])))
+
+    _, out = tf.while_loop(
+        lambda i, _: i < blocks,
+        body,
+        (0, tf.TensorArray(dtype, size=blocks)),
+        parallel_iterations=4,
+        maximum_iterations=blocks,
+    )
+    parts = out.stack()
+    joined = tf.concat([tf.reshape(parts[:-1], [-1]), parts[-1, blocks * step - count :]], 0)
+    return tf.reshape(joined, backend.shape(shift))
+
+
+def _gradient(
+    scores: Array, labels: Array, wanted: Array, shift: Array, upstream: Array, from_logits: bool
+) -> Array:
+    is_label = tf.range(backend.shape(scores)[-1]) == labels[..., None]
+    upstream = tf.convert_to_tensor(upstream)
+    gradient = formula.gradient(scores, is_label, wanted, shift, upstream, from_logits)
+    return tf.cast(gradient, scores.dtype)
+
+
+_fused_reduce = tf.function(_reduce, jit_compile=True, autograph=False)
+_fused_gradient = tf.function(_gradient, jit_compile=True, autograph=False)

@@ -1,0 +1,131 @@
+"""The kernel on PyTorch: Triton on CUDA, and a loop over blocks elsewhere."""
+
+import importlib
+import importlib.util
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from keras_perplexity._arrays import to_numpy
+from keras_perplexity._backends import Array, backend
+from keras_perplexity._kernels import formula
+from keras_perplexity._kernels.blocked import Index, Loop
+
+# Scaling and `exp2` together take half the time of torch's `exp` on a CPU.
+_LOOP = Loop(torch, lambda x: x.mul_(1 / math.log(2)).exp2_(), block_size=2**21)
+_use_triton = importlib.util.find_spec("triton") is not None
+
+
+def reduce_rows(
+    scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str
+) -> Array:
+    if isinstance(labels, np.ndarray):
+        return _eager(scores.detach(), labels, wanted, from_logits, dtype)
+    if backend.tracks_gradient(scores):
+        return _Differentiable.apply(scores, labels, wanted, from_logits, dtype)
+    return _forward(scores, labels, wanted, from_logits, dtype)
+
+
+def _forward(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str) -> Array:
+    if backend.is_concrete(scores):
+        return _eager(scores, labels, wanted, from_logits, dtype)
+    if not scores.is_cpu:
+        return _operator(scores, labels, wanted, from_logits, dtype)
+    # On a CPU the compiler's fused loop is fastest. The operator redoes what overflows.
+    target = _target(scores, labels)
+    rows = formula.first_pass(scores, target, from_logits, dtype, add=_sum_in_float64)
+    if not from_logits:
+        return rows
+    overflowed = wanted & (rows[2] > formula.OVERFLOW)
+    return torch.where(overflowed, _operator(scores, labels, overflowed, True, dtype), rows)
+
+
+def _sum_in_float64(terms: Array) -> Array:
+    """The compiler's float32 sum would drop small terms that follow a large one."""
+    return terms.sum(-1, dtype=torch.float64).to(terms.dtype)
+
+
+def _eager(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str) -> Array:
+    rows = _try_triton("reduce_rows", scores, labels, wanted, from_logits, dtype)
+    if rows is not None:
+        return rows
+    target = _target(scores, backend.to_tensor(labels, scores))
+    return _LOOP.reduce_rows(scores, target, to_numpy(wanted), from_logits, dtype)
+
+
+def _target(scores: Array, labels: Array) -> Array:
+    return scores.gather(-1, labels[..., None].long())[..., 0]
+
+
+def _try_triton(name: str, scores: Array, labels: Array, wanted: Array, *args: Any) -> Array:
+    """Run a function of the Triton module, or return None if Triton cannot serve."""
+    global _use_triton
+    if not (_use_triton and scores.is_cuda and scores.numel()):
+        return None
+    where = np.where if isinstance(labels, np.ndarray) else torch.where
+    labels = backend.to_tensor(where(wanted, labels, -1), scores).contiguous()
+    try:
+        function = getattr(importlib.import_module(f"{__package__}.triton"), name)
+        with torch.cuda.device(scores.device):
+            return function(scores, labels, *args)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # No C compiler, an old GPU, a broken install, and so on.
+        _use_triton = False
+        warnings.warn(f"Triton failed, so a slower path is used: {error!r}", stacklevel=1)
+        return None
+
+
+@torch.library.custom_op("keras_perplexity::reduce_rows", mutates_args=())
+def _operator(
+    scores: torch.Tensor, labels: torch.Tensor, wanted: torch.Tensor, from_logits: bool, dtype: str
+) -> torch.Tensor:
+    """The eager kernel, as one step of a compiled graph."""
+    return _eager(scores, labels, wanted, from_logits, dtype)
+
+
+@_operator.register_fake
+def _(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str) -> Array:
+    return scores.new_empty((3, *labels.shape), dtype=getattr(torch, dtype))
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str
+    ) -> Array:
+        rows = _forward(scores, labels, wanted, from_logits, dtype)
+        ctx.save_for_backward(scores, labels, wanted, rows[1].clone())
+        ctx.from_logits = from_logits
+        return rows
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Array) -> tuple[Array, ...]:
+        scores, labels, wanted, shift = ctx.saved_tensors
+        # Gradients are enabled here if the caller will differentiate again.
+        if ctx.from_logits and backend.is_concrete(scores) and not torch.is_grad_enabled():
+            result = _try_triton("gradient", scores, labels, wanted, shift, upstream)
+            if result is None:
+                result = _gradient_in_blocks(scores, labels, wanted, shift, upstream)
+        else:
+            is_label = torch.arange(scores.shape[-1], device=scores.device) == labels[..., None]
+            result = formula.gradient(scores, is_label, wanted, shift, upstream, ctx.from_logits)
+        return result.to(scores.dtype), None, None, None, None
+
+
+def _gradient_in_blocks(
+    scores: Array, labels: Array, wanted: Array, shift: Array, upstream: Array
+) -> Array:
+    result, columns = scores.new_empty(scores.shape), labels[..., None].long()
+    of_target, _, of_total = upstream[..., None]
+
+    def visit(index: Index, block: Array, buffer: Array) -> None:
+        part = _LOOP.exp(block, shift[index], buffer).mul_(of_total[index])
+        result[index] = part.scatter_add_(-1, columns[index], of_target[index]).to(result.dtype)
+
+    _LOOP.sweep(visit, scores, to_numpy(wanted), shift.dtype)
+    result[(~wanted).nonzero(as_tuple=True)] = 0
+    return result

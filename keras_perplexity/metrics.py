@@ -1,0 +1,208 @@
+"""Keras metrics: state and configuration around the per-token losses."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_perplexity import _arguments, _faults, _tokens, _totals
+from keras_perplexity._arguments import MaskTokenId
+from keras_perplexity._arrays import (
+    as_array,
+    cast,
+    entry_point,
+    is_building,
+    namespace,
+    to_numpy,
+    together,
+    total,
+)
+from keras_perplexity._backends import Array, backend
+
+
+class _NatsPerUnit(keras.metrics.Metric):
+    """Sums weighted nats and weighted units (tokens or bytes), and counts faults."""
+
+    _direction = "down"  # Read by callbacks in `mode="auto"`.
+    token_bytes: np.ndarray | None = None
+
+    def __init__(
+        self, from_logits: bool, mask_token_id: MaskTokenId, dtype: Any, name: str, **kwargs: Any
+    ) -> None:
+        self._precision = _arguments.precision(dtype)
+        super().__init__(dtype=dtype, name=name, **kwargs)
+        self.from_logits = bool(from_logits)
+        self.mask_token_id = _arguments.token_ids(mask_token_id)
+        # `add_variable` would let a mixed-precision layer read the state in 16 bits.
+        self._state = keras.Variable(
+            "zeros",
+            shape=(2, 2 + len(_faults.CAUSES)),
+            dtype=self._precision,
+            trainable=False,
+            autocast=False,
+            aggregation="sum",
+            synchronization="on_read",
+            name="totals",
+        )
+
+    @entry_point
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        """Add a batch.
+
+        Args:
+            y_true: Token ids of any shape, such as `(batch, length)`.
+            y_pred: Probabilities or logits, of that shape plus a vocabulary axis.
+            sample_weight: A scalar, or a weight for each sequence or each token.
+
+        Raises:
+            ValueError: For a wrong shape or type, and in an eager call for a wrong value
+                at a scored position. The state stays as it was.
+        """
+        tokens = _tokens.score(
+            y_true,
+            y_pred,
+            sample_weight,
+            from_logits=self.from_logits,
+            mask_token_id=self.mask_token_id,
+            dtype=self._precision,
+            token_bytes=self.token_bytes,
+        )
+        xp, units = namespace(tokens.losses), tokens.weights
+        if tokens.sizes is not None:
+            units = units * cast(tokens.sizes, self._precision)
+        sums = [total(tokens.weights * tokens.losses), total(units), *tokens.faults]
+        self._add(xp.stack([cast(x, self._precision) for x in sums]))
+
+    def _add(self, *vectors: Array) -> None:
+        old = self._read()
+        state, *addends = together(old, *vectors)
+        for addend in addends:
+            state = _totals.add(state, cast(addend, self._precision))
+        backend.check_assignable(old, state)
+        self._state.assign(backend.to_tensor(state, old))
+
+    def _read(self) -> Array:
+        return as_array(self._state, "state")
+
+    @entry_point
+    def result(self) -> Array:
+        """Return the figure for all batches since the last reset; 0 if nothing was scored."""
+        (state,) = together(self._read())
+        xp = namespace(state)
+        sums = _totals.read(cast(state, "float64") if xp is np else state)
+        if xp is np and sums[2:].any() and not is_building():
+            causes = [cause for cause, n in zip(_faults.CAUSES, sums[2:], strict=True) if n]
+            warnings.warn(
+                f"`{self.name}` is NaN until it is reset, because of bad input in a compiled "
+                f"step: {' '.join(causes)}",
+                stacklevel=2,
+            )
+        nats, units = sums[0], sums[1]
+        figure = self._figure(xp.where(xp.isfinite(units), nats / units, math.nan))
+        return backend.to_tensor(cast(xp.where(units == 0, 0, figure), self._precision))
+
+    def _figure(self, nats_per_unit: Array) -> Array:
+        raise NotImplementedError
+
+    @entry_point
+    def merge_state(self, metrics: Iterable["_NatsPerUnit"]) -> None:
+        """Add the totals of other instances of this metric, which stay unchanged."""
+        metrics = [metrics] if isinstance(metrics, keras.metrics.Metric) else list(metrics)
+        for other in metrics:
+            if getattr(type(other), "_figure", None) is not type(self)._figure:
+                raise ValueError(
+                    f"`metrics` must hold instances of {type(self).__name__}. "
+                    f"Received: {other!r}"
+                )
+        states = [together(other._read())[0] for other in metrics]
+        self._add(*[state[i] for state in states for i in (0, 1)])
+
+    def get_config(self) -> dict[str, Any]:
+        ids = self.mask_token_id
+        return {
+            **super().get_config(),
+            "from_logits": self.from_logits,
+            "mask_token_id": list(ids) if isinstance(ids, tuple) else ids,
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Keras's own pickling, which `copy` uses too, would drop the totals.
+        return type(self).from_config, (self.get_config(),), to_numpy(self._read()).tolist()
+
+    def __setstate__(self, state: list[list[float]]) -> None:
+        self._state.assign(np.array(state, self._precision))
+
+
+@keras.saving.register_keras_serializable(package="keras_perplexity")
+class Perplexity(_NatsPerUnit):
+    """The exponential of the weighted mean cross-entropy of all scored tokens.
+
+    `exp(sum(w * -log p(label)) / sum(w))`, where a token's weight `w` is the product of
+    `sample_weight`, the `mask_token_id` mask and the Keras mask of `y_pred`. Keras passes
+    `sample_weight` only to the metrics in `compile(weighted_metrics=...)`.
+
+    Args:
+        from_logits: Whether `y_pred` holds logits. If not, it holds probabilities, and
+            each row is divided by its sum.
+        mask_token_id: A label, or several, to leave out. It may be outside the vocabulary.
+        dtype: `"float64"` for 64-bit arithmetic and state. Any other float gives float32.
+        name: The metric's name in logs.
+
+    >>> metric = Perplexity(mask_token_id=-100)
+    >>> metric.update_state([[0, 1, -100]], [[[0.5, 0.5], [0.875, 0.125], [1.0, 0.0]]])
+    >>> round(float(metric.result()), 4)
+    4.0
+    """
+
+    def __init__(
+        self,
+        from_logits: bool = False,
+        mask_token_id: MaskTokenId = None,
+        dtype: Any = "float32",
+        name: str = "perplexity",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(from_logits, mask_token_id, dtype, name, **kwargs)
+
+    def _figure(self, nats_per_unit: Array) -> Array:
+        return namespace(nats_per_unit).exp(nats_per_unit)
+
+
+@keras.saving.register_keras_serializable(package="keras_perplexity")
+class BitsPerByte(_NatsPerUnit):
+    """Cross-entropy in bits for each byte of text, which compares across tokenizers.
+
+    `sum(w * -log2 p(label)) / sum(w * token_bytes[label])`, with `w` and the other
+    arguments as in `Perplexity`.
+
+    Args:
+        token_bytes: The length in bytes of each token of the vocabulary. Tokens of length
+            0, such as special tokens, count in neither sum.
+
+    >>> metric = BitsPerByte([0, 4])
+    >>> round(float(metric([1, 0], [[0.75, 0.25], [0.5, 0.5]])), 4)
+    0.5
+    """
+
+    token_bytes: np.ndarray
+
+    def __init__(
+        self,
+        token_bytes: Any,
+        from_logits: bool = False,
+        mask_token_id: MaskTokenId = None,
+        dtype: Any = "float32",
+        name: str = "bits_per_byte",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(from_logits, mask_token_id, dtype, name, **kwargs)
+        self.token_bytes = _arguments.byte_lengths(token_bytes)
+
+    def _figure(self, nats_per_unit: Array) -> Array:
+        return nats_per_unit / math.log(2)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "token_bytes": self.token_bytes.tolist()}

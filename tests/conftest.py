@@ -1,0 +1,23 @@
+"""Selects the tests that apply. A backend that cannot be imported fails the run."""
+
+import os
+import shutil
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+
+def pytest_collection_modifyitems(config, items):
+    backend = os.environ["KERAS_BACKEND"]
+
+    def applies(item):
+        if item.get_closest_marker("gpu") and config.option.markexpr != "gpu":
+            return False
+        if item.get_closest_marker("skip"):  # No parameters on this backend.
+            return False
+        return all(backend in mark.args for mark in item.iter_markers("only"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)

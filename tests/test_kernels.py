@@ -1,0 +1,144 @@
+"""Inputs large or extreme enough to reach every path of the kernels."""
+
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import oracle
+from helpers import (
+    array,
+    assert_close,
+    batch,
+    every_mode,
+    framework,
+    only,
+    run,
+    softmax,
+    tensor,
+)
+from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
+from keras_perplexity._kernels import compiling
+from keras_perplexity._kernels.blocked import blocks
+
+
+@every_mode
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("case", ["logits", "probabilities", "overflow", "mostly masked"])
+def test_many_blocks(mode, dtype, case):
+    labels, logits = batch((3, 37), 50_257)
+    np.put_along_axis(logits, labels[..., None], np.linspace(0, 30, 37)[:, None], -1)
+    if case == "overflow":
+        logits[2, 36, labels[2, 36]], logits[0, 1, 7] = -300, 70
+    if case == "mostly masked":
+        labels[labels % 7 != 0] = -1
+        logits[labels < 0] = np.nan
+    from_logits = case != "probabilities"
+    scores = (logits if from_logits else softmax(logits)).astype(dtype)
+    losses = run(mode, lambda y, x: token_nll(y, x, from_logits, -1), labels, scores)
+    assert_close(losses, oracle.nll(labels, scores, from_logits, labels >= 0), atol=2e-6)
+
+
+@every_mode
+def test_extreme_rows(mode):
+    inf, nan = math.inf, math.nan
+    cases = [
+        ([0, 59, 0], 59),
+        ([0, 87, 0], 87),
+        ([-1e4, 1e4, 0], 2e4),
+        ([-1e30, 1e30, 0], 2e30),
+        ([3e38, 3e38, -3e38], math.log(2)),
+        ([0, -inf, -inf], 0),
+        ([-inf, 0, 1], inf),
+        ([-inf, -inf, -inf], nan),
+        ([0, inf, 0], nan),
+        ([inf, 0, 0], nan),
+        ([0, nan, 200], nan),
+    ]
+    logits, expected = zip(*cases, strict=True)
+    labels = np.zeros(len(cases), "int32")
+    losses = run(mode, lambda y, x: token_nll(y, x, True), labels, np.float32(logits))
+    assert_close(losses, expected)
+
+
+@pytest.mark.parametrize("form", [np.array, tensor])
+@pytest.mark.parametrize("index", [np.s_[:, :-1], np.s_[::2, 1:, ::3], np.s_[:, :, :-5]])
+def test_strided_views_are_read_and_left_unchanged(form, index):
+    _, logits = batch((4, 30), 40_000)
+    labels, _ = batch(logits[index].shape[:-1], 100)
+    held = form(logits)
+    expected = oracle.nll(labels, logits[index])
+    assert_close(token_nll(labels, held[index], True), expected)
+    assert (array(held) == logits).all()
+
+
+def test_one_row_longer_than_a_block():
+    labels, logits = batch((1,), 2**22 + 1)
+    assert_close(token_nll(labels, tensor(logits), True), oracle.nll(labels, logits))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_blocks_cover_each_row_once(seed):
+    rng = np.random.default_rng(seed)
+    shape, size = tuple(rng.integers(1, 7, size=rng.integers(2, 6))), rng.integers(1, 60)
+    visits = np.zeros(shape, "int32")
+    for index in blocks(shape, size):
+        assert visits[index].size <= max(size, shape[-1])
+        visits[index] += 1
+    assert (visits == 1).all()
+
+
+def test_numpy_input_is_not_copied():
+    logits = np.broadcast_to(np.zeros(2**16, "float16"), (8, 129, 2**16))[:, :-1]
+    tracemalloc.start()
+    result = Perplexity(True)(np.zeros((8, 128), "int32"), logits)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_close(result, 2**16)
+    assert peak < 32 * 2**20
+
+
+@only("jax", "tensorflow")
+def test_only_the_first_few_large_shapes_are_compiled(monkeypatch):
+    monkeypatch.setattr(compiling, "_MIN_CPU_VALUES", 100)
+    monkeypatch.setattr(compiling, "_MAX_SHAPES", 2)
+    monkeypatch.setattr(compiling, "_compiled", set())
+    for length in range(1, 9):
+        labels, logits = batch((3, length))
+        assert_close(Perplexity(True)(labels, tensor(logits)), oracle.perplexity(labels, logits))
+    assert compiling._compiled == {(3, 4, 11), (3, 5, 11)}
+
+
+@only("jax")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("from_logits", [True, False])
+def test_compiled_update_needs_no_full_size_temporary(dtype, from_logits):
+    metric, spec = Perplexity(from_logits), framework.ShapeDtypeStruct
+    step = framework.jit(metric.stateless_update_state).lower(
+        metric.stateless_reset_state(), spec((8, 1024), "int32"), spec((8, 1024, 50_257), dtype)
+    )
+    assert step.compile().memory_analysis().temp_size_in_bytes < 64 * 2**20
+
+
+@only("jax")
+@pytest.mark.parametrize("training", [False, True])
+def test_loss_and_metric_share_one_pass_on_jax(training):
+    loss, metric = TokenCrossentropy(0), Perplexity(True, 0)
+    function = framework.value_and_grad(loss, 1) if training else loss
+
+    def loops(step):
+        program = framework.jit(step).lower(*batch((64,), 50_257)).compile().as_text()
+        return sum(" while(" in line and "cond/branch_1" not in line for line in program.split("\n"))
+
+    state = metric.stateless_reset_state()
+    both = loops(lambda y, x: (function(y, x), metric.stateless_update_state(state, y, x)))
+    assert both == loops(lambda y, x: function(y, x)) > 0
+
+
+@only("torch")
+def test_inductor_is_accurate_on_long_rows():
+    labels, logits = batch((8,), 131_072)
+    logits[np.arange(8), labels] = [-200, 0, 10, 14, 16, 18, 20, 24]
+    losses = run("inductor", lambda y, x: token_nll(y, x, True), labels, logits)
+    assert_close(losses, oracle.nll(labels, logits), atol=2e-6)

@@ -1,0 +1,136 @@
+"""`compile`, `fit`, `evaluate`, callbacks and saved models."""
+
+import math
+
+import keras
+import numpy as np
+import pytest
+
+import oracle
+from helpers import BACKEND, array, assert_close, language_model, only, padded_text, trains
+from keras_perplexity import BitsPerByte, Perplexity, TokenCrossentropy
+
+X, Y = padded_text()
+STEPS = {
+    "jax": [{"run_eagerly": True}, {"jit_compile": True}],
+    "tensorflow": [{"run_eagerly": True}, {"jit_compile": False}, {"jit_compile": True}],
+    "torch": [{"jit_compile": False}, {"jit_compile": True}],
+}.get(BACKEND, [{}])
+
+
+def keras_loss():
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def evaluate(model, *data, **kwargs):
+    return model.evaluate(*data, return_dict=True, verbose=0, **kwargs)
+
+
+@pytest.mark.parametrize("options", STEPS, ids=str)
+def test_masks_and_weights_in_evaluate_and_fit(options):
+    model = language_model(mask_zero=True)
+    model.compile(
+        keras.optimizers.SGD(0.0),
+        TokenCrossentropy(),
+        metrics=[Perplexity(True), BitsPerByte([2] * 11, True)],
+        weighted_metrics=[Perplexity(True, name="weighted")],
+        **options,
+    )
+    weights, logits = np.linspace(0, 2, 8, dtype="float32"), array(model(X))
+    plain = oracle.perplexity(Y, logits, X != 0)
+    weighted = oracle.perplexity(Y, logits, (X != 0) * weights[:, None])
+    size = 4 if BACKEND == "torch" and options["jit_compile"] else 3
+    runs = [evaluate(model, X, Y, sample_weight=weights, batch_size=size)]
+    if BACKEND != "numpy":
+        history = model.fit(X, Y, sample_weight=weights, batch_size=size, verbose=0).history
+        runs.append({name: values[0] for name, values in history.items()})
+    for logs in runs:
+        assert logs["perplexity"] == pytest.approx(plain, rel=2e-6)
+        assert logs["weighted"] == pytest.approx(weighted, rel=2e-6)
+        assert logs["bits_per_byte"] == pytest.approx(math.log2(plain) / 2, rel=2e-6)
+
+
+def test_keras_mask_in_a_standalone_call():
+    p = language_model(mask_zero=True, activation="softmax")(X)
+    assert_close(Perplexity()(Y, p), oracle.perplexity(Y, array(p), X != 0, from_logits=False))
+
+
+@trains
+def test_keras_mask_with_keras_own_loss():
+    """Keras drops the mask before metrics run in a JAX training step. See docs/faq.md."""
+    model = language_model(mask_zero=True)
+    metrics = [Perplexity(True), Perplexity(True, mask_token_id=0, name="by_id")]
+    model.compile(keras.optimizers.SGD(0.0), keras_loss(), metrics=metrics)
+    logs = model.fit(X, Y, validation_data=(X, Y), verbose=0).history
+    right, unmasked = (oracle.perplexity(Y, array(model(X)), w) for w in (X != 0, 1))
+    assert logs["val_perplexity"] + logs["by_id"] == pytest.approx([right] * 2, rel=2e-6)
+    assert logs["perplexity"][0] == pytest.approx(unmasked if BACKEND == "jax" else right, 2e-6)
+
+
+@trains
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16", "mixed_float16"])
+def test_training_follows_keras_own_loss(policy):
+    keras.config.set_dtype_policy(policy)
+    try:
+        models = [language_model(mask_zero=True) for _ in range(2)]
+    finally:
+        keras.config.set_dtype_policy("float32")
+    for model, loss in zip(models, [keras_loss(), TokenCrossentropy()], strict=True):
+        model.compile(keras.optimizers.SGD(0.5), loss, metrics=[Perplexity(True, 0)])
+        model.fit(X, Y, epochs=3, shuffle=False, verbose=0)
+    tolerance = 1e-5 if policy == "float32" else 1e-2
+    for theirs, ours in zip(models[0].weights, models[1].weights, strict=True):
+        assert_close(ours, array(theirs), atol=tolerance)
+    for name, values in models[0].history.history.items():
+        assert models[1].history.history[name] == pytest.approx(values, rel=tolerance)
+
+
+def test_several_outputs():
+    base = language_model()
+    other = keras.layers.Dense(11, name="b")(base.output)
+    model = keras.Model(base.input, [keras.layers.Identity(name="a")(base.output), other])
+    model.compile(
+        loss=[TokenCrossentropy(), TokenCrossentropy()],
+        metrics=[[Perplexity(True)], [Perplexity(True, 0)]],
+    )
+    logs, (a, b) = evaluate(model, X, [Y, Y]), map(array, model(X))
+    assert logs["a_perplexity"] == pytest.approx(oracle.perplexity(Y, a), rel=2e-6)
+    assert logs["b_perplexity"] == pytest.approx(oracle.perplexity(Y, b, Y != 0), rel=2e-6)
+
+
+@trains
+def test_callbacks_minimize_in_auto_mode(tmp_path):
+    model = language_model()
+    model.compile(keras.optimizers.SGD(0.3), TokenCrossentropy(), metrics=[Perplexity(True)])
+    stop = keras.callbacks.EarlyStopping("val_perplexity")
+    save = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras", "val_perplexity", 0, True)
+    slow = keras.callbacks.ReduceLROnPlateau("val_perplexity", patience=0)
+    logs = model.fit(X, Y, epochs=3, validation_data=(X, Y), callbacks=[stop, save, slow], verbose=0)
+    values = logs.history["val_perplexity"]
+    assert values[0] > values[1] > values[2] == stop.best == save.best == slow.best
+
+
+def test_save_and_load(tmp_path):
+    model = language_model()
+    metrics = [Perplexity(True, [0, 1]), BitsPerByte(np.arange(11), True)]
+    model.compile(loss=TokenCrossentropy(np.int64(0)), metrics=metrics)
+    before = evaluate(model, X, Y)
+    model.optimizer.build(model.trainable_weights)
+    model.save(tmp_path / "model.keras")
+    assert evaluate(keras.saving.load_model(tmp_path / "model.keras"), X, Y) == before
+
+
+@trains
+def test_a_diverged_model_keeps_training():
+    model = language_model()
+    model.weights[-1].assign(np.full(11, np.nan))
+    model.compile("sgd", TokenCrossentropy(), metrics=[Perplexity(True)])
+    assert np.isnan(model.fit(X, Y, epochs=2, verbose=0).history["perplexity"]).tolist() == [True] * 2
+
+
+@only("jax", "tensorflow")
+def test_evaluate_names_the_cause_of_nan():
+    model = language_model()
+    model.compile(loss=keras_loss(), metrics=[Perplexity()])
+    with pytest.warns(UserWarning, match="from_logits=True"):
+        assert math.isnan(evaluate(model, X, Y)["perplexity"])
