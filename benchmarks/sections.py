@@ -13,12 +13,13 @@ from contestants import MASKED, METRICS
 from measure import BACKEND, ON_GPU, extra_memory, framework, once, race, resident, wait
 
 rng = np.random.default_rng(0)
+put = framework.device_put if BACKEND == "jax" else keras.ops.convert_to_tensor
 
 
 def tensor(labels):
     if BACKEND == "torch":
         return keras.ops.convert_to_tensor(labels, "int64")
-    return keras.ops.convert_to_tensor(labels.astype("int32"))
+    return put(labels.astype("int32"))
 
 
 def make_batch(shape, dtype="float32", from_logits=True, masked=False):
@@ -123,7 +124,7 @@ def stream():
         for name, kind in METRICS.items():
             metric, times, memory = contestants.eager_metric(kind(True)), [], []
             for length in lengths:
-                scores = wait(keras.ops.convert_to_tensor(logits[:, :length].copy()))
+                scores = wait(put(logits[:, :length].copy()))
                 times.append(once(metric.update, tensor(labels[:size, :length] % width), scores))
                 del scores
                 memory.append(resident() if sys.platform == "linux" else math.nan)

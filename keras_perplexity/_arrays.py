@@ -51,7 +51,12 @@ def as_array(x: Any, name: str) -> Array:
     return array
 
 
+_numpy_name = functools.cache(lambda dtype: dtype.name)  # NumPy works it out each time.
+
+
 def dtype_name(x: Array) -> str:
+    if isinstance(x.dtype, np.dtype):
+        return _numpy_name(x.dtype)
     return str(getattr(x.dtype, "name", x.dtype)).removeprefix("torch.")
 
 
@@ -68,10 +73,16 @@ def cast(x: Array, dtype: str) -> Array:
     return backend.cast(x, dtype) if backend.is_tensor(x) else np.asarray(x, dtype)
 
 
+def stack(arrays: list[Array], dtype: str) -> Array:
+    if backend.is_tensor(arrays[0]):
+        return backend.xp.stack([backend.cast(x, dtype) for x in arrays])
+    return np.array(arrays, dtype)
+
+
 def total(x: Array, axis: Any = None) -> Array:
     """Sum over tokens, accurately however many there are."""
     if not backend.is_tensor(x):
-        return x.sum(axis, "float64")
+        return np.add.reduce(x, axis, np.float64)
     dtype = dtype_name(x)
     return cast(backend.xp.sum(cast(x, backend.sum_dtype or dtype), axis=axis), dtype)
 

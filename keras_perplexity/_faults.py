@@ -30,9 +30,10 @@ def check(wrong: tuple[Array, ...], values: tuple[Array, ...]) -> list[Array]:
         wrong: For each cause, where it applies.
         values: For each cause, the labels, weights or scores to quote.
     """
-    flags = [namespace(where).any(where) for where in wrong]
+    xp = namespace(wrong[0])
+    flags = [np.count_nonzero(where) > 0 if xp is np else xp.any(where) for where in wrong]
     for cause, flag, where, array in zip(CAUSES, flags, wrong, values, strict=True):
-        if backend.is_concrete(flag) and flag and not is_building():
+        if (xp is np or backend.is_concrete(flag)) and flag and not is_building():
             position = tuple(np.argwhere(to_numpy(where))[0].tolist())
             value = to_numpy(array[position])
             value = cast(value, "float64").min() if np.ndim(value) else value

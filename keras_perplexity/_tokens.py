@@ -80,7 +80,7 @@ def score(
         weights = xp.where(unmasked, xp.broadcast_to(cast(beside(weights, ids), dtype), shape), 0)
     scored = weights != 0
     bad_label = scored & ~valid
-    bad_weight = ~((weights >= 0) & (weights < math.inf))
+    bad_weight = (weights < 0) | ~xp.isfinite(weights)
 
     losses, negative = _kernels.row_losses(scores, classes, scored, from_logits, dtype)
     faults = _faults.check((bad_label, bad_weight, negative), (labels, weights, scores))

@@ -5,7 +5,7 @@ that it rounded off, which gives float32 about 48 bits. States start at zero and
 additive, so Keras can sum them across replicas.
 """
 
-from keras_perplexity._arrays import namespace
+from keras_perplexity._arrays import dtype_name, namespace, stack
 from keras_perplexity._backends import Array
 
 
@@ -17,9 +17,10 @@ def add(state: Array, values: Array) -> Array:
     rounded = high + values
     taken = rounded - high
     low = low + ((high - (rounded - taken)) + (values - taken))
-    low = xp.where(xp.isfinite(rounded), low, 0)
     high = rounded + low
-    return xp.stack([high, xp.where(xp.isfinite(high), low - (high - rounded), 0)])
+    low = low - (high - rounded)
+    finite = xp.isfinite(high)
+    return stack([xp.where(finite, high, rounded), xp.where(finite, low, 0)], dtype_name(state))
 
 
 def read(state: Array) -> Array:

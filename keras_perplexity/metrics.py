@@ -16,6 +16,7 @@ from keras_perplexity._arrays import (
     entry_point,
     is_building,
     namespace,
+    stack,
     to_numpy,
     together,
     total,
@@ -70,11 +71,11 @@ class _NatsPerUnit(keras.metrics.Metric):
             dtype=self._precision,
             token_bytes=self.token_bytes,
         )
-        xp, units = namespace(tokens.losses), tokens.weights
+        units = tokens.weights
         if tokens.sizes is not None:
             units = units * cast(tokens.sizes, self._precision)
         sums = [total(tokens.weights * tokens.losses), total(units), *tokens.faults]
-        self._add(xp.stack([cast(x, self._precision) for x in sums]))
+        self._add(stack(sums, self._precision))
 
     def _add(self, *vectors: Array) -> None:
         old = self._read()

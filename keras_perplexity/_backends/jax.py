@@ -30,6 +30,9 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     return primals[0], tangents[0]
 
 
+_copy = jax.jit(lambda x: x)
+
+
 class JaxBackend(Backend):
     xp = jnp
 
@@ -45,7 +48,10 @@ class JaxBackend(Backend):
         return jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
 
     def to_tensor(self, x: Array, like: Array = None) -> Array:
-        return x if self.is_tensor(x) else jax.device_put(x)
+        if self.is_tensor(x):
+            return x
+        # For states and results a compiled copy is quicker, and their shapes are few.
+        return _copy(x) if x.size <= 10 and x.ndim <= 2 else jax.device_put(x)
 
     def keras_mask(self, x: Any) -> Array | None:
         if isinstance(x, jax.core.Tracer):

@@ -78,7 +78,7 @@ class TorchBackend(Backend):
 
 
 def _from_numpy(x: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.require(x, requirements=["C", "W"]))
+    return torch.from_numpy(x if x.flags.carray else np.array(x, order="C"))
 
 
 backend = TorchBackend()

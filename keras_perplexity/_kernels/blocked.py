@@ -28,6 +28,8 @@ def blocks(shape: tuple[int, ...], size: int) -> Iterator[Index]:
 def _wanted_blocks(wanted: np.ndarray, width: int, size: int) -> list[Index]:
     """Cover the wanted rows: by views, or by picking them out if they are few."""
     count = np.count_nonzero(wanted)
+    if wanted.size * width <= size:
+        return [(...,)] if count else []
     if 2 * count > wanted.size:
         return list(blocks((*wanted.shape, width), size))
     positions = np.nonzero(wanted)
@@ -50,7 +52,7 @@ class Loop:
         rows = xp.zeros((3, *target.shape), dtype=getattr(xp, dtype), device=target.device)
         rows[:2] = target
         shift, total = rows[1], rows[2]
-        xp.clip(shift, LOWEST[dtype], None, out=shift)
+        shift[shift == -math.inf] = LOWEST[dtype]  # As in `formula.one_pass`.
 
         def probability_sum(index: Index, block: Array, _: Array) -> None:
             total[index] = xp.where(xp.amin(block, -1) < 0, -math.inf, block.sum(-1))
@@ -84,21 +86,20 @@ class Loop:
 
         def work(indices: list[Index]) -> None:
             memory = self.xp.empty(capacity, dtype=dtype, device=scores.device)
-            with np.errstate(all="ignore"):  # The setting belongs to the thread.
-                for index in indices:
-                    block = scores[index]
-                    buffer = memory[: math.prod(block.shape)].reshape(block.shape)
-                    if block.dtype != dtype:
-                        buffer[...] = block
-                        block = buffer
-                    visit(index, block, buffer)
+            for index in indices:
+                block = scores[index]
+                buffer = memory[: math.prod(block.shape)].reshape(block.shape)
+                if block.dtype != dtype:
+                    buffer[...] = block
+                    block = buffer
+                visit(index, block, buffer)
 
         indices = _wanted_blocks(wanted, width, self.block_size)
         threads = min(self.threads, len(indices) // 2, 2**22 // max(capacity, 1))
         if threads <= 1:
             work(indices)
             return
-        with concurrent.futures.ThreadPoolExecutor(threads - 1) as pool:
+        with concurrent.futures.ThreadPoolExecutor(threads - 1, "", np.seterr, ("ignore",)) as pool:
             helpers = [pool.submit(work, indices[i::threads]) for i in range(1, threads)]
             work(indices[::threads])
             for helper in helpers:

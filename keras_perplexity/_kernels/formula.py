@@ -1,4 +1,4 @@
-"""The kernel as expressions over whole tensors, for compilers to fuse."""
+"""The kernel as expressions over tensors, for compilers to fuse."""
 
 import math
 from collections.abc import Callable
@@ -16,67 +16,47 @@ OVERFLOW = 1e26
 
 LOWEST = {name: float(np.finfo(name).min) for name in ("float32", "float64")}
 
-RowFunction = Callable[[Array, Array], Array]
-"""Reduces a float block of rows, given a shift for each."""
-
-Sweep = Callable[[RowFunction, Array, Array, str], Array]
-"""Applies a `RowFunction` to all rows of scores, widened to a dtype."""
-
-
-def at_once(function: RowFunction, scores: Array, shift: Array, dtype: str) -> Array:
-    return function(backend.cast(scores, dtype), shift)
+Sum = Callable[[Array], Array]
 
 
 def _sum(terms: Array) -> Array:
     return xp.sum(terms, axis=-1)
 
 
-def _row_total(from_logits: bool, add: Callable[[Array], Array]) -> RowFunction:
-    if from_logits:
-        return lambda rows, shift: add(xp.exp(rows - shift[..., None]))
-    return lambda rows, _: add(xp.where(rows < 0, -math.inf, rows))
+def two_passes(scores: Array, target: Array, from_logits: bool, add: Sum = _sum) -> Array:
+    """Reduce with the maximum as the shift, which never overflows."""
+    shift = xp.amax(scores, axis=-1) if from_logits else target
+    return _reduce(scores, target, shift, from_logits, add)
 
 
-def _maximum(rows: Array, _: Array) -> Array:
-    return xp.amax(rows, axis=-1)
-
-
-def first_pass(
-    scores: Array,
-    target: Array,
-    from_logits: bool,
-    dtype: str,
-    sweep: Sweep = at_once,
-    add: Callable[[Array], Array] = _sum,
-) -> Array:
-    """Reduce with the target as the shift. Totals may overflow."""
-    target = backend.cast(target, dtype)
-    # A target of -inf must overflow, not give the NaN of `-inf - -inf`.
-    shift = xp.where(target < LOWEST[dtype], LOWEST[dtype], target)
-    total = sweep(_row_total(from_logits, add), scores, shift, dtype)
-    return xp.stack([target, shift, total])
-
-
-def both_passes(
-    scores: Array,
+def one_pass(
+    read: Callable[[], Array],
     target: Array,
     wanted: Array,
     from_logits: bool,
-    dtype: str,
     cond: Callable[..., Any],
-    sweep: Sweep,
-    add: Callable[[Array], Array] = _sum,
+    add: Sum = _sum,
 ) -> Array:
-    """Reduce, and only if a wanted row overflows, again with the maximum as the shift."""
-    rows = first_pass(scores, target, from_logits, dtype, sweep, add)
+    """Reduce with the target as the shift, and start again if a wanted row overflows.
+
+    `read` returns the scores in the target's dtype. Each branch calls it for itself, so
+    that the compiler can fuse the read into the sum instead of storing a copy.
+    """
+    # A target of -inf must overflow, not give the NaN of `-inf - -inf`.
+    lowest = LOWEST[dtype_name(target)]
+    rows = _reduce(read(), target, xp.where(target < lowest, lowest, target), from_logits, add)
     if not from_logits:
         return rows
+    overflowed = xp.any(wanted & (rows[2] > OVERFLOW))
+    return cond(overflowed, lambda: two_passes(read(), target, True, add), lambda: rows)
 
-    def second_pass() -> Array:
-        shift = sweep(_maximum, scores, rows[1], dtype)
-        return xp.stack([rows[0], shift, sweep(_row_total(True, add), scores, shift, dtype)])
 
-    return cond(xp.any(wanted & (rows[2] > OVERFLOW)), second_pass, lambda: rows)
+def _reduce(scores: Array, target: Array, shift: Array, from_logits: bool, add: Sum) -> Array:
+    if from_logits:
+        terms = xp.exp(scores - shift[..., None])
+    else:
+        terms = xp.where(scores < 0, -math.inf, scores)
+    return xp.stack([target, shift, add(terms)])
 
 
 def gradient(
@@ -86,9 +66,8 @@ def gradient(
 
     The shift is a constant, so this expression can itself be differentiated.
     """
-    wanted = wanted[..., None]
     result = upstream[2][..., None]
     if from_logits:
         shifted = backend.cast(scores, dtype_name(shift)) - shift[..., None]
-        result = result * xp.exp(xp.where(wanted, shifted, -math.inf))
+        result = result * xp.exp(xp.where(wanted[..., None], shifted, -math.inf))
     return result + xp.where(is_label, upstream[0][..., None], 0)

@@ -35,38 +35,45 @@ def _compiled(shape: tuple[int, ...], from_logits: bool, dtype: str) -> Callable
 
 
 def _reduce(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str) -> Array:
-    dtype = jax.dtypes.canonicalize_dtype(dtype).name
-    target = jnp.take_along_axis(scores, labels[..., None], -1, mode="promise_in_bounds")
-    reduce = functools.partial(
-        formula.both_passes, scores, target[..., 0], wanted, from_logits, dtype, lax.cond
-    )
+    def at_once() -> Array:
+        target = _target(scores, labels).astype(dtype)
+        return formula.one_pass(lambda: scores.astype(dtype), target, wanted, from_logits, lax.cond)
+
     # A loop over rows would gather sharded logits onto each device.
     may_be_sharded = jax.default_backend() == "cpu" and jax.device_count() > 1
     if may_be_sharded or scores.size <= _BLOCK_SIZE:
-        return reduce(formula.at_once)
-    return lax.platform_dependent(
-        cpu=lambda: reduce(_in_blocks, _cpu_sum), default=lambda: reduce(formula.at_once)
-    )
+        return at_once()
+    in_blocks = functools.partial(_in_blocks, scores, labels, from_logits, dtype)
+    return lax.platform_dependent(cpu=in_blocks, default=at_once)
+
+
+def _target(scores: Array, labels: Array) -> Array:
+    return jnp.take_along_axis(scores, labels[..., None], -1, mode="promise_in_bounds")[..., 0]
+
+
+def _in_blocks(scores: Array, labels: Array, from_logits: bool, dtype: str) -> Array:
+    """Reduce all rows, wanted or not, so that XLA can share the loop of a loss and a metric."""
+    flat, count = scores.reshape(-1, scores.shape[-1]), labels.size
+    step = min(count, max(1, _BLOCK_SIZE // flat.shape[1]))
+
+    def body(i: Array, rows: Array) -> Array:
+        start = i * step  # XLA moves the last block back until it fits.
+
+        def read() -> Array:
+            return _slice(flat, start, step).astype(dtype)
+
+        target = _target(read(), lax.dynamic_slice_in_dim(labels.ravel(), start, step))
+        part = formula.one_pass(read, target, True, from_logits, lax.cond, _cpu_sum)
+        return lax.dynamic_update_slice_in_dim(rows, part, start, axis=1)
+
+    rows = lax.fori_loop(0, -(-count // step), body, jnp.zeros((3, count), dtype))
+    return rows.reshape(3, *labels.shape)
 
 
 def _cpu_sum(terms: Array) -> Array:
     # The `where` changes no value. It keeps XLA from handing `exp` to its reduction
     # library, which takes twice as long as XLA's own code.
     return jnp.where(terms == 0, 0, terms).sum(-1)
-
-
-def _in_blocks(function: formula.RowFunction, scores: Array, shift: Array, dtype: str) -> Array:
-    flat, shifts = scores.reshape(-1, scores.shape[-1]), shift.ravel()
-    step = min(len(flat), max(1, _BLOCK_SIZE // flat.shape[1]))
-
-    def body(i: Array, out: Array) -> Array:
-        start = i * step  # XLA moves the last block back until it fits.
-        block = _slice(flat, start, step).astype(dtype)
-        part = function(block, lax.dynamic_slice_in_dim(shifts, start, step))
-        return lax.dynamic_update_slice_in_dim(out, part, start, 0)
-
-    blocks = -(-len(flat) // step)
-    return lax.fori_loop(0, blocks, body, jnp.zeros_like(shifts)).reshape(shift.shape)
 
 
 def _slice(flat: Array, start: Array, size: int) -> Array:

@@ -13,5 +13,5 @@ _LOOP = Loop(np, lambda x: np.exp(x, out=x), block_size=2**18, threads=_CORES or
 def reduce_rows(
     scores: np.ndarray, labels: np.ndarray, wanted: np.ndarray, from_logits: bool, dtype: str
 ) -> np.ndarray:
-    target = np.take_along_axis(scores, labels[..., None], -1)[..., 0]
+    target = scores[(*np.indices(labels.shape, sparse=True), labels)]
     return _LOOP.reduce_rows(scores, target, wanted, from_logits, dtype)

@@ -46,22 +46,28 @@ def _device_types() -> set[str]:
 def _reduce(
     scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str, in_blocks: bool
 ) -> Array:
-    target = tf.gather(scores, labels, batch_dims=labels.shape.rank)
-    sweep = _in_blocks if in_blocks else formula.at_once
-    return formula.both_passes(scores, target, wanted, from_logits, dtype, tf.cond, sweep)
+    if in_blocks:
+        return _in_blocks(scores, labels, from_logits, dtype)
+    target = tf.cast(tf.gather(scores, labels, batch_dims=labels.shape.rank), dtype)
+    return formula.one_pass(lambda: tf.cast(scores, dtype), target, wanted, from_logits, tf.cond)
 
 
-def _in_blocks(function: formula.RowFunction, scores: Array, shift: Array, dtype: str) -> Array:
-    width = backend.shape(scores)[-1]
-    flat, shifts = tf.reshape(scores, [-1, width]), tf.reshape(shift, [-1])
-    (count,) = backend.shape(shifts)
+def _in_blocks(scores: Array, labels: Array, from_logits: bool, dtype: str) -> Array:
+    *shape, width = backend.shape(scores)
+    flat, labels = tf.reshape(scores, [-1, width]), tf.reshape(labels, [-1])
+    (count,) = backend.shape(labels)
     step = tf.minimum(count, tf.maximum(1, _BLOCK_SIZE // width))
     blocks = tf.maximum(1, -(-count // tf.maximum(step, 1)))
 
     def body(i: Array, out: tf.TensorArray) -> tuple[Array, tf.TensorArray]:
         start = tf.minimum(i * step, count - step)  # The last block overlaps.
-        block = tf.cast(tf.slice(flat, [start, 0], [step, width]), dtype)
-        return i + 1, out.write(i, function(block, tf.slice(shifts, [start], [step])))
+
+        def read() -> Array:
+            return tf.cast(tf.slice(flat, [start, 0], [step, width]), dtype)
+
+        target = tf.gather(read(), tf.slice(labels, [start], [step]), batch_dims=1)
+        part = formula.one_pass(read, target, True, from_logits, tf.cond)
+        return i + 1, out.write(i, tf.transpose(part))
 
     _, out = tf.while_loop(
         lambda i, _: i < blocks,
@@ -71,8 +77,8 @@ def _in_blocks(function: formula.RowFunction, scores: Array, shift: Array, dtype
         maximum_iterations=blocks,
     )
     parts = out.stack()
-    joined = tf.concat([tf.reshape(parts[:-1], [-1]), parts[-1, blocks * step - count :]], 0)
-    return tf.reshape(joined, backend.shape(shift))
+    joined = tf.concat([tf.reshape(parts[:-1], [-1, 3]), parts[-1, blocks * step - count :]], 0)
+    return tf.reshape(tf.transpose(joined), [3, *shape])
 
 
 def _gradient(

@@ -11,7 +11,7 @@ import torch
 
 from keras_perplexity._arrays import to_numpy
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._kernels import formula
+from keras_perplexity._kernels import formula, portable
 from keras_perplexity._kernels.blocked import Index, Loop
 
 # Scaling and `exp2` together take half the time of torch's `exp` on a CPU.
@@ -23,6 +23,8 @@ def reduce_rows(
     scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str
 ) -> Array:
     if isinstance(labels, np.ndarray):
+        if scores.is_cpu and scores.numel() < 2**15:  # NumPy's calls cost less.
+            return portable.reduce_rows(to_numpy(scores), labels, wanted, from_logits, dtype)
         return _eager(scores.detach(), labels, wanted, from_logits, dtype)
     if backend.tracks_gradient(scores):
         return _Differentiable.apply(scores, labels, wanted, from_logits, dtype)
@@ -34,13 +36,9 @@ def _forward(scores: Array, labels: Array, wanted: Array, from_logits: bool, dty
         return _eager(scores, labels, wanted, from_logits, dtype)
     if not scores.is_cpu:
         return _operator(scores, labels, wanted, from_logits, dtype)
-    # On a CPU the compiler's fused loop is fastest. The operator redoes what overflows.
-    target = _target(scores, labels)
-    rows = formula.first_pass(scores, target, from_logits, dtype, add=_sum_in_float64)
-    if not from_logits:
-        return rows
-    overflowed = wanted & (rows[2] > formula.OVERFLOW)
-    return torch.where(overflowed, _operator(scores, labels, overflowed, True, dtype), rows)
+    # On a CPU the compiler fuses this with the model's last step, and keeps rows in cache.
+    scores = backend.cast(scores, dtype)
+    return formula.two_passes(scores, _target(scores, labels), from_logits, _sum_in_float64)
 
 
 def _sum_in_float64(terms: Array) -> Array:
