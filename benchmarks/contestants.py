@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import keras
 import keras_hub
+from measure import BACKEND, framework
 
 import keras_perplexity
-from measure import BACKEND, framework
 
 METRICS = {"ours": keras_perplexity.Perplexity, "KerasHub": keras_hub.metrics.Perplexity}
 MASKED = 0

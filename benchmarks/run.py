@@ -1,7 +1,7 @@
 """Print the speed tables of docs/performance.md for this machine.
 
-    python benchmarks/run.py [--backends jax torch] [--sections update] [--save rows.jsonl]
-    python benchmarks/run.py --load rows.jsonl --brief --chart speed.svg
+python benchmarks/run.py [--backends jax torch] [--sections update] [--save rows.jsonl]
+python benchmarks/run.py --load rows.jsonl --brief --chart speed.svg
 """
 
 import argparse

@@ -4,13 +4,13 @@ import json
 import math
 import sys
 
+import contestants
 import keras
 import numpy as np
-
-import contestants
-import keras_perplexity
 from contestants import MASKED, METRICS
 from measure import BACKEND, ON_GPU, extra_memory, framework, once, race, resident, wait
+
+import keras_perplexity
 
 rng = np.random.default_rng(0)
 put = framework.device_put if BACKEND == "jax" else keras.ops.convert_to_tensor
@@ -80,7 +80,11 @@ def small():
                 for name, kind in METRICS.items()
             }
             times = race(functions, lambda y=labels, x=scores: (tensor(y), x), repeats=30)
-            yield {"shape": shape, "input": "logits" if from_logits else "probabilities", "ms": times}
+            yield {
+                "shape": shape,
+                "input": "logits" if from_logits else "probabilities",
+                "ms": times,
+            }
 
 
 def steps():
@@ -108,7 +112,9 @@ def steps():
                 framework.compiler.reset()
             names = list(models)[: 4 if method == "evaluate" else 2]
             calls = {name: getattr(models[name], method) for name in names}
-            functions = {n: lambda f=f: f(x, y, batch_size=size, verbose=0) for n, f in calls.items()}
+            functions = {
+                n: lambda f=f: f(x, y, batch_size=size, verbose=0) for n, f in calls.items()
+            }
             times = {name: ms / batches for name, ms in race(functions, rounds=3).items()}
             yield {"step": method, "jit_compile": jit_compile, "ms": times}
 
@@ -117,7 +123,10 @@ def stream():
     """Must run first in its process, so that the first call pays for every compilation."""
     labels, scores, _ = make_batch((8, 256, 50_257))
     ours = contestants.eager_metric(METRICS["ours"](True))
-    yield {"work": "first call, 8x256x50257", "ms": {"ours": once(ours.update, tensor(labels), scores)}}
+    yield {
+        "work": "first call, 8x256x50257",
+        "ms": {"ours": once(ours.update, tensor(labels), scores)},
+    }
     for size, width, lengths in [(4, 1000, range(20, 80)), (4, 50_257, range(150, 190))]:
         row = {"work": f"{len(lengths)} lengths from {size}x{lengths[0]}x{width}", "ms": {}}
         logits = rng.standard_normal((size, lengths[-1], width), dtype="float32")
@@ -136,4 +145,7 @@ def stream():
 if __name__ == "__main__":
     section = sys.argv[1]
     for result in {"update": update, "small": small, "steps": steps, "stream": stream}[section]():
-        print(json.dumps({"section": section, "backend": BACKEND, "gpu": ON_GPU, **result}), flush=True)
+        print(
+            json.dumps({"section": section, "backend": BACKEND, "gpu": ON_GPU, **result}),
+            flush=True,
+        )

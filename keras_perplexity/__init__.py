@@ -1,5 +1,8 @@
 """Perplexity for Keras 3: right in every case, and fast on TensorFlow, JAX and PyTorch."""
 
+from keras_perplexity.corpus.comparison import compare
+from keras_perplexity.corpus.evaluation import evaluate_corpus
+from keras_perplexity.corpus.report import Report
 from keras_perplexity.functional import distribution_perplexity, perplexity, token_nll
 from keras_perplexity.losses import TokenCrossentropy
 from keras_perplexity.metrics import BitsPerByte, Perplexity
@@ -9,8 +12,11 @@ __version__ = "0.1.0"
 __all__ = [
     "BitsPerByte",
     "Perplexity",
+    "Report",
     "TokenCrossentropy",
+    "compare",
     "distribution_perplexity",
+    "evaluate_corpus",
     "perplexity",
     "token_nll",
 ]

@@ -33,7 +33,7 @@ def token_ids(mask_token_id: Any) -> int | tuple[int, ...] | None:
     """Return `mask_token_id` as None, a Python int or a tuple of them."""
     if mask_token_id is None:
         return None
-    limit = 2**31 - 1
+    limit = 2**31 - 2
     is_scalar = hasattr(mask_token_id, "shape") and not tuple(mask_token_id.shape)
     if is_scalar or not isinstance(mask_token_id, Iterable) or isinstance(mask_token_id, str):
         return integer(mask_token_id, "mask_token_id", -limit, limit)

@@ -48,7 +48,7 @@ def as_array(x: Any, name: str) -> Array:
         raise ValueError(
             f"Expected numbers in `{name}`. Received: {type(x).__name__} of {array.dtype}."
         )
-    return array
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 _numpy_name = functools.cache(lambda dtype: dtype.name)  # NumPy works it out each time.
@@ -73,10 +73,14 @@ def cast(x: Array, dtype: str) -> Array:
     return backend.cast(x, dtype) if backend.is_tensor(x) else np.asarray(x, dtype)
 
 
-def stack(arrays: list[Array], dtype: str) -> Array:
-    if backend.is_tensor(arrays[0]):
-        return backend.xp.stack([backend.cast(x, dtype) for x in arrays])
-    return np.array(arrays, dtype)
+def clip(x: Array, low: Any, high: Any = 2**31 - 1) -> Array:
+    if backend.is_tensor(x):
+        return backend.xp.clip(x, low, high)
+    return np.minimum(np.maximum(x, low), high)  # Several times quicker than `np.clip`.
+
+
+def stack(arrays: list[Array]) -> Array:
+    return backend.xp.stack(arrays) if backend.is_tensor(arrays[0]) else np.array(arrays)
 
 
 def total(x: Array, axis: Any = None) -> Array:
@@ -96,12 +100,9 @@ def beside(x: Array, like: Array) -> Array:
     return backend.to_tensor(x, like) if backend.is_tensor(like) else to_numpy(x)
 
 
-def together(*arrays: Array) -> list[Array]:
-    """Return all as NumPy arrays if all can be read, and otherwise all as tensors."""
-    if all(backend.is_concrete(x) for x in arrays):
-        return [to_numpy(x) for x in arrays]
-    first = backend.to_tensor(arrays[0])
-    return [backend.to_tensor(x, first) for x in arrays]
+def readable(x: Array) -> Array:
+    """Return `x` in NumPy if it can be read now."""
+    return to_numpy(x) if backend.is_concrete(x) else x
 
 
 def is_building() -> bool:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from keras_perplexity._arrays import cast, is_building, namespace, to_numpy
-from keras_perplexity._backends import Array, backend
+from keras_perplexity._arrays import is_building, to_numpy
+from keras_perplexity._backends import Array
+from keras_perplexity._inputs import Batch
 
 CAUSES = (
     "`y_true` holds a label that is not a whole number from 0 to the vocabulary size "
@@ -23,23 +24,18 @@ class BadValueError(ValueError):
         self.position = position
 
 
-def check(wrong: tuple[Array, ...], values: tuple[Array, ...]) -> list[Array]:
-    """Raise for the first wrong value, or return a flag for each of `CAUSES`.
-
-    Args:
-        wrong: For each cause, where it applies.
-        values: For each cause, the labels, weights or scores to quote.
-    """
-    xp = namespace(wrong[0])
-    flags = [np.count_nonzero(where) > 0 if xp is np else xp.any(where) for where in wrong]
-    for cause, flag, where, array in zip(CAUSES, flags, wrong, values, strict=True):
-        if (xp is np or backend.is_concrete(flag)) and flag and not is_building():
-            position = tuple(np.argwhere(to_numpy(where))[0].tolist())
-            value = to_numpy(array[position])
-            value = cast(value, "float64").min() if np.ndim(value) else value
-            raise BadValueError(
-                f"{cause} Received: {value} at position {position}, with `y_pred` of shape "
-                f"{tuple(values[-1].shape)}.",
-                position,
-            )
-    return flags
+def refuse(wrong: Array, batch: Batch) -> None:
+    """Raise for the first wrong value. `wrong` says where each of `CAUSES` applies."""
+    if is_building():
+        return
+    cause, *position = np.argwhere(to_numpy(wrong))[0].tolist()
+    if cause == 2:
+        value = to_numpy(batch.scores[tuple(position)]).min()
+    else:
+        values = to_numpy(batch.weights if cause else batch.labels)
+        value = np.broadcast_to(values, tuple(wrong.shape[1:]))[tuple(position)]
+    raise BadValueError(
+        f"{CAUSES[cause]} Received: {value!s} at position {tuple(position)}, with `y_pred` of "
+        f"shape {tuple(batch.scores.shape)}.",
+        tuple(position),
+    )

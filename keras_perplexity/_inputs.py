@@ -1,16 +1,51 @@
 """Reads a batch as users hold it: its shapes and types, and their errors."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_perplexity._arrays import as_array, cast, dtype_name, is_float, namespace
+from keras_perplexity._arrays import as_array, beside, cast, clip, dtype_name, is_float, namespace
 from keras_perplexity._backends import Array, backend
 
 NOT_AN_ID = -(2**31)
 
 # From these values on, a float cannot be told from its rounded neighbour.
 _EXACT_BELOW = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**31}
+
+
+class Batch(NamedTuple):
+    """Arrays whose shapes fit together. Their values are not yet checked."""
+
+    labels: Array
+    scores: Array
+    weights: Array | None
+    mask: Array | None
+    token_bytes: Array | None
+
+
+def read_batch(
+    y_true: Any, y_pred: Any, sample_weight: Any, from_logits: bool, token_bytes: Array = None
+) -> Batch:
+    mask = backend.keras_mask(y_pred)  # First, as any operation on `y_pred` drops it.
+    scores = read_scores(y_pred, from_logits)
+    labels = _read_labels(y_true, scores)
+    if token_bytes is not None and scores.shape[-1] not in (None, token_bytes.shape[0]):
+        raise ValueError(
+            f"`token_bytes` has {token_bytes.shape[0]} entries, but `y_pred` has "
+            f"{scores.shape[-1]} classes. Use the model's own tokenizer, and give length 0 "
+            "to classes that only pad the vocabulary."
+        )
+    weights = _read_weights(sample_weight, "`sample_weight`", labels)
+    mask = _read_weights(mask, "The Keras mask of `y_pred`", labels)
+    return Batch(labels, scores, weights, mask, token_bytes)
+
+
+def to_tensors(batch: Batch) -> Batch:
+    """Move a batch to the device of its scores."""
+    scores = backend.to_tensor(batch.scores)
+    if not backend.is_tensor(batch.labels):  # A framework may narrow 64 bits silently.
+        batch = batch._replace(labels=to_ids(batch.labels))
+    return Batch(*(x if x is None else beside(x, scores) for x in batch._replace(scores=scores)))
 
 
 def read_scores(y_pred: Any, from_logits: bool, name: str = "y_pred") -> Array:
@@ -26,7 +61,7 @@ def read_scores(y_pred: Any, from_logits: bool, name: str = "y_pred") -> Array:
     return scores
 
 
-def read_labels(y_true: Any, scores: Array) -> Array:
+def _read_labels(y_true: Any, scores: Array) -> Array:
     """Return labels of shape `scores.shape[:-1]`, in the dtype they came in."""
     labels = as_array(y_true, "y_true")
     have, full = tuple(labels.shape), tuple(scores.shape)
@@ -66,22 +101,25 @@ def _describe_mismatch(labels: Array, scores: Array) -> str | None:
 
 
 def to_ids(labels: Array) -> Array:
-    """Return labels as int32, with `NOT_AN_ID` wherever that would change one."""
+    """Return labels as int32, with an impossible id wherever that would change one."""
     xp, dtype = namespace(labels), dtype_name(labels)
     if dtype in _EXACT_BELOW:
         wide = labels if dtype == "float64" else cast(labels, "float32")
         exact = (xp.floor(wide) == wide) & (xp.abs(wide) < _EXACT_BELOW[dtype])
         return cast(xp.where(exact, wide, float(NOT_AN_ID)), "int32")
+    if dtype == "int64":
+        return cast(clip(labels, NOT_AN_ID), "int32")
     ids = cast(labels, "int32")
-    if dtype not in ("int64", "uint32", "uint64"):
-        return ids
-    exact = cast(ids, dtype) == labels
-    return xp.where(exact if dtype == "int64" else exact & (ids >= 0), ids, NOT_AN_ID)
+    if dtype in ("uint32", "uint64"):
+        return xp.where((cast(ids, dtype) == labels) & (ids >= 0), ids, NOT_AN_ID)
+    return ids
 
 
-def read_weights(weights: Any, name: str, labels: Array, dtype: str) -> Array:
+def _read_weights(weights: Any, name: str, labels: Array) -> Array | None:
     """Return weights that broadcast against `labels`. Their first axis is the batch."""
-    weights = as_array(weights, name)
+    if weights is None:
+        return None
+    weights = as_array(weights, "sample_weight")
     received, want = tuple(weights.shape), tuple(labels.shape)
     if len(received) == len(want) + 1 and received[-1] in (1, None):
         weights = namespace(weights).squeeze(weights, -1)
@@ -90,23 +128,16 @@ def read_weights(weights: Any, name: str, labels: Array, dtype: str) -> Array:
         a not in (1, b, None) and b is not None for a, b in zip(have, want, strict=False)
     ):
         raise ValueError(
-            f"`{name}` must be a scalar, or one value for each sequence or each token of "
+            f"{name} must be a scalar, or one value for each sequence or each token of "
             f"labels of shape {want}. Received: shape {received}. If you shifted the "
             "labels, shift it too."
         )
     if "complex" in dtype_name(weights):
-        raise ValueError(f"`{name}` must be real. Received: dtype {dtype_name(weights)}.")
-    weights = cast(weights, dtype)
-    return weights[(..., *[np.newaxis] * (len(want) - len(have)))]
-
-
-def check_vocabulary(table: Array, scores: Array) -> None:
-    if scores.shape[-1] not in (None, table.shape[0]):
-        raise ValueError(
-            f"`token_bytes` has {table.shape[0]} entries, but `y_pred` has "
-            f"{scores.shape[-1]} classes. Use the model's own tokenizer, and give length 0 "
-            "to classes that only pad the vocabulary."
-        )
+        raise ValueError(f"{name} must be real. Received: dtype {dtype_name(weights)}.")
+    if not backend.is_tensor(weights) and not is_float(weights):
+        weights = cast(weights, "float64")
+    missing = len(want) - len(have)
+    return weights[(..., *[np.newaxis] * missing)] if missing else weights
 
 
 def match_at_run_time(ids: Array, scores: Array) -> Array:

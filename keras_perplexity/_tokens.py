@@ -1,13 +1,23 @@
 """From a batch to a loss and a weight for each token. Every public figure starts here."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_perplexity import _faults, _inputs, _kernels
-from keras_perplexity._arrays import beside, cast, dtype_name, namespace, to_numpy
+from keras_perplexity._arrays import beside, cast, clip, dtype_name, namespace, stack, to_numpy
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._inputs import Batch
+
+
+class Options(NamedTuple):
+    from_logits: bool
+    mask_token_id: int | tuple[int, ...] | None = None
+    dtype: str = "float32"
+    """The least precision."""
+    differentiable: bool = False
 
 
 class Tokens(NamedTuple):
@@ -21,70 +31,82 @@ class Tokens(NamedTuple):
     """True where no mask applies, whatever the sample weight."""
     sizes: Array | None
     """Each token's entry in `token_bytes`, if that was given."""
-    faults: list[Array]
-    """A scalar flag for each of `_faults.CAUSES`."""
+    wrong: Array
+    """Where each of `_faults.CAUSES` applies, stacked on a first axis."""
 
 
-def score(
-    y_true: Any,
-    y_pred: Any,
-    sample_weight: Any = None,
-    *,
-    from_logits: bool,
-    mask_token_id: int | tuple[int, ...] | None = None,
-    dtype: str = "float32",
-    token_bytes: Array | None = None,
-    differentiable: bool = False,
-) -> Tokens:
-    """Check a batch and score its tokens, in at least the precision `dtype`."""
-    mask = backend.keras_mask(y_pred)  # First, as any operation on `y_pred` drops it.
-    scores = _inputs.read_scores(y_pred, from_logits)
-    labels = _inputs.read_labels(y_true, scores)
-    weights = sample_weight
-    if weights is not None:
-        weights = _inputs.read_weights(weights, "sample_weight", labels, dtype)
-    if mask is not None:
-        mask = _inputs.read_weights(mask, "the Keras mask of y_pred", labels, "bool")
-    if not differentiable:
-        scores = backend.stop_gradient(scores)
-        weights = None if weights is None else backend.stop_gradient(weights)
+Summary = Callable[..., Any]
 
-    given = [x for x in (scores, labels, weights, mask) if x is not None]
-    if all(backend.is_concrete(x) for x in given) and not (
-        differentiable and any(backend.tracks_gradient(x) for x in given)
+
+def losses_and_weights(tokens: Tokens) -> tuple[Array, Array]:
+    return tokens.losses, tokens.weights
+
+
+def summarize(summary: Summary, options: Options, batch: Batch, *extra: Array) -> Any:
+    """Check a batch's values, score it and return `summary(tokens, *extra)`.
+
+    `summary` must be a module-level function, as it may be compiled with the scoring.
+    """
+    given = [x for x in batch if x is not None]
+    if not options.differentiable:
+        batch = Batch(*(None if x is None else backend.stop_gradient(x) for x in batch))
+    if (
+        all(map(backend.is_concrete, given))
+        and backend.is_on_cpu(batch.scores)
+        and not (options.differentiable and any(map(backend.tracks_gradient, given)))
     ):
-        labels = to_numpy(labels)
-        ids = _inputs.to_ids(labels)
-    else:
-        scores = backend.to_tensor(scores)
-        ids = _inputs.match_at_run_time(beside(_inputs.to_ids(labels), scores), scores)
-    xp, shape = namespace(ids), backend.shape(ids)
-    dtype = "float64" if dtype_name(scores) == "float64" else dtype
+        tokens = _score(options, batch._replace(labels=to_numpy(batch.labels)))
+        if tokens.wrong.any():
+            _faults.refuse(tokens.wrong, batch)
+        return summary(tokens, *extra)
 
-    valid = (ids >= 0) & (ids < backend.shape(scores)[-1])
-    classes = xp.where(valid, ids, 0)
-    unmasked = xp.ones_like(valid) if mask is None else xp.broadcast_to(beside(mask, ids), shape)
-    for i in (mask_token_id,) if isinstance(mask_token_id, int) else mask_token_id or ():
+    tensors = _inputs.to_tensors(batch)
+    result, wrong, any_wrong = backend.fused(_on_tensors, (summary, options), tensors, *extra)
+    if backend.is_concrete(any_wrong) and to_numpy(any_wrong):
+        _faults.refuse(wrong, batch)
+    return result
+
+
+def _on_tensors(
+    summary: Summary, options: Options, batch: Batch, *extra: Array
+) -> tuple[Any, Array, Array]:
+    tokens = _score(options, batch)
+    return summary(tokens, *extra), tokens.wrong, backend.xp.any(tokens.wrong)
+
+
+def _score(options: Options, batch: Batch) -> Tokens:
+    """Work in the kind of array that the labels are. Masks select and never multiply."""
+    scores, ids = batch.scores, _inputs.to_ids(batch.labels)
+    xp = namespace(ids)
+    if xp is not np:
+        ids = _inputs.match_at_run_time(ids, scores)
+    shape = backend.shape(ids)
+    dtype = "float64" if dtype_name(scores) == "float64" else options.dtype
+    classes = clip(ids, 0, backend.shape(scores)[-1] - 1)
+
+    if batch.mask is None:
+        unmasked = xp.ones_like(ids, dtype=xp.bool)
+    else:
+        unmasked = xp.broadcast_to(cast(beside(batch.mask, ids), "bool"), shape)
+    masked = options.mask_token_id
+    for i in (masked,) if isinstance(masked, int) else masked or ():
         unmasked = unmasked & (ids != i)
     sizes = None
-    if token_bytes is not None:
-        _inputs.check_vocabulary(token_bytes, scores)
-        sizes = xp.take(beside(token_bytes, ids), cast(classes, backend.index_dtype))
-        sizes = xp.where(valid, sizes, 1)
-        unmasked = unmasked & (sizes > 0)
+    if batch.token_bytes is not None:
+        sizes = xp.take(beside(batch.token_bytes, ids), cast(classes, backend.index_dtype))
+        unmasked = unmasked & ((sizes > 0) | (classes != ids))
+    scored, weights = unmasked, None
+    if batch.weights is not None:
+        weights = cast(cast(beside(batch.weights, ids), options.dtype), dtype)
+        weights = xp.where(unmasked, xp.broadcast_to(weights, shape), 0)
+        scored = weights != 0
 
-    # Masks select rather than multiply, so that NaN under a mask has no effect.
-    if weights is None:
-        weights = cast(unmasked, dtype)
-    else:
-        weights = xp.where(unmasked, xp.broadcast_to(cast(beside(weights, ids), dtype), shape), 0)
-    scored = weights != 0
-    bad_label = scored & ~valid
-    bad_weight = (weights < 0) | ~xp.isfinite(weights)
-
-    losses, negative = _kernels.row_losses(scores, classes, scored, from_logits, dtype)
-    faults = _faults.check((bad_label, bad_weight, negative), (labels, weights, scores))
-    if xp is not np:  # In NumPy a wrong value has raised by now.
+    # On a GPU, whatever comes after this call is queued while the kernel runs.
+    losses, negative = _kernels.row_losses(scores, classes, scored, options.from_logits, dtype)
+    weights = cast(scored, dtype) if weights is None else weights
+    bad_label = scored & (classes != ids)
+    bad_weight = ~((weights >= 0) & (weights < math.inf))
+    if not backend.is_concrete(losses):  # Nothing can raise in a trace.
         losses = xp.where(bad_label | bad_weight, math.nan, losses)
         weights = xp.where(bad_weight, 1, weights)
-    return Tokens(losses, weights, unmasked, sizes, faults)
+    return Tokens(losses, weights, unmasked, sizes, stack([bad_label, bad_weight, negative]))

@@ -5,22 +5,27 @@ that it rounded off, which gives float32 about 48 bits. States start at zero and
 additive, so Keras can sum them across replicas.
 """
 
-from keras_perplexity._arrays import dtype_name, namespace, stack
-from keras_perplexity._backends import Array
+import math
+
+from keras_perplexity._arrays import beside, cast, dtype_name, namespace, readable, stack
+from keras_perplexity._backends import Array, backend
 
 
 def add(state: Array, values: Array) -> Array:
     """Return `state` with the vector `values` added (Knuth's two-sum)."""
+    if not backend.is_tensor(values):
+        state = readable(state)
+    like = values if backend.is_tensor(values) else state
+    state, values = beside(state, like), beside(cast(values, dtype_name(state)), like)
     xp = namespace(state)
     high, low = state[0], state[1]
     # The state comes first: compilers would fold `(high + C) - C` for a constant count.
     rounded = high + values
     taken = rounded - high
     low = low + ((high - (rounded - taken)) + (values - taken))
+    low = xp.where(rounded < math.inf, low, 0)
     high = rounded + low
-    low = low - (high - rounded)
-    finite = xp.isfinite(high)
-    return stack([xp.where(finite, high, rounded), xp.where(finite, low, 0)], dtype_name(state))
+    return stack([high, xp.where(high < math.inf, low - (high - rounded), 0)])
 
 
 def read(state: Array) -> Array:

@@ -28,8 +28,8 @@ def token_nll(
     >>> [round(float(x), 4) for x in nll]
     [0.6931, 0.0]
     """
-    tokens = _score(y_true, y_pred, None, from_logits, mask_token_id)
-    return _result(tokens.losses, y_pred)
+    losses, _ = _score(y_true, y_pred, None, from_logits, mask_token_id)
+    return _result(losses, y_pred)
 
 
 @entry_point
@@ -50,13 +50,12 @@ def perplexity(
     >>> [round(float(x), 4) for x in values]
     [2.0, 4.0]
     """
-    tokens = _score(y_true, y_pred, sample_weight, from_logits, mask_token_id)
-    xp, rank = namespace(tokens.losses), len(tokens.losses.shape)
+    losses, weights = _score(y_true, y_pred, sample_weight, from_logits, mask_token_id)
+    xp, rank = namespace(losses), len(losses.shape)
     if axis is not None:
         axes = axis if isinstance(axis, Sequence) else [axis]
         axis = tuple(_arguments.integer(a, "axis", -rank, rank - 1) for a in axes)
-    nats = total(tokens.weights * tokens.losses, axis)
-    weight = total(tokens.weights, axis)
+    nats, weight = total(weights * losses, axis), total(weights, axis)
     mean = xp.where((weight > 0) & (weight < math.inf), nats / weight, math.nan)
     return _result(xp.exp(mean), y_pred)
 
@@ -100,15 +99,11 @@ def distribution_perplexity(p: Any, from_logits: bool = False, axis: int = -1) -
 
 def _score(
     y_true: Any, y_pred: Any, sample_weight: Any, from_logits: bool, mask_token_id: MaskTokenId
-) -> _tokens.Tokens:
-    return _tokens.score(
-        y_true,
-        y_pred,
-        sample_weight,
-        from_logits=bool(from_logits),
-        mask_token_id=_arguments.token_ids(mask_token_id),
-        differentiable=True,
-    )
+) -> tuple[Array, Array]:
+    ids = _arguments.token_ids(mask_token_id)
+    options = _tokens.Options(bool(from_logits), ids, differentiable=True)
+    batch = _inputs.read_batch(y_true, y_pred, sample_weight, from_logits)
+    return _tokens.summarize(_tokens.losses_and_weights, options, batch)
 
 
 def _result_dtype(given: Any) -> str:

@@ -8,6 +8,16 @@ from keras_perplexity import _arguments, _tokens
 from keras_perplexity._arguments import MaskTokenId
 from keras_perplexity._arrays import cast, dtype_name, entry_point, total
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._inputs import read_batch
+
+
+def _each(tokens: _tokens.Tokens) -> list[Array]:
+    return [tokens.weights * tokens.losses]
+
+
+def _sums(tokens: _tokens.Tokens) -> list[Array]:
+    unmasked = cast(tokens.unmasked, dtype_name(tokens.weights))
+    return [total(x) for x in (tokens.weights * tokens.losses, unmasked, tokens.weights)]
 
 
 @keras.saving.register_keras_serializable(package="keras_perplexity")
@@ -46,34 +56,23 @@ class TokenCrossentropy(keras.losses.Loss):
     @entry_point
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Array:
         backend.carry_mask(y_pred)
-        tokens = self._score(y_true, y_pred, sample_weight)
-        loss = tokens.weights * tokens.losses
-        if self.reduction not in (None, "none"):
-            loss = total(loss)
-        if self.reduction not in (None, "none", "sum"):
-            by_weight = self.reduction == "mean_with_sample_weight"
-            count = total(cast(tokens.weights if by_weight else tokens.unmasked, dtype_name(loss)))
-            loss = backend.mean_over_replicas(*self._tensors(loss, count))
-        return self._tensors(loss)[0]
+        if self.reduction in (None, "none"):
+            return self._run(_each, y_true, y_pred, sample_weight)[0]
+        loss, count, weight = self._run(_sums, y_true, y_pred, sample_weight)
+        if self.reduction == "sum":
+            return loss
+        by_weight = self.reduction == "mean_with_sample_weight"
+        return backend.mean_over_replicas(loss, weight if by_weight else count)
 
     @entry_point
     def call(self, y_true: Any, y_pred: Any) -> Array:
         """Return each token's loss, unweighted."""
-        return self._tensors(self._score(y_true, y_pred, None).losses)[0]
+        return self._run(_each, y_true, y_pred, None)[0]
 
-    def _score(self, y_true: Any, y_pred: Any, sample_weight: Any) -> _tokens.Tokens:
-        return _tokens.score(
-            y_true,
-            y_pred,
-            sample_weight,
-            from_logits=True,
-            mask_token_id=self.mask_token_id,
-            dtype=self._precision,
-            differentiable=True,
-        )
-
-    def _tensors(self, *arrays: Array) -> list[Array]:
-        return [backend.to_tensor(cast(x, self._precision)) for x in arrays]
+    def _run(self, summary: _tokens.Summary, y_true: Any, y_pred: Any, weights: Any) -> list[Array]:
+        options = _tokens.Options(True, self.mask_token_id, self._precision, differentiable=True)
+        results = _tokens.summarize(summary, options, read_batch(y_true, y_pred, weights, True))
+        return [backend.to_tensor(cast(x, self._precision), like=y_pred) for x in results]
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "dtype": self.dtype, "mask_token_id": self.mask_token_id}

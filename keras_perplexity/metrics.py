@@ -13,22 +13,35 @@ from keras_perplexity._arguments import MaskTokenId
 from keras_perplexity._arrays import (
     as_array,
     cast,
+    clip,
+    dtype_name,
     entry_point,
     is_building,
     namespace,
+    readable,
     stack,
     to_numpy,
-    together,
     total,
 )
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._inputs import read_batch
+
+
+def _add_batch(tokens: _tokens.Tokens, state: Array) -> Array:
+    units, dtype = tokens.weights, dtype_name(tokens.losses)
+    if tokens.sizes is not None:  # A bad label's size may be 0, yet its NaN must show.
+        units = units * cast(clip(tokens.sizes, 1), dtype_name(units))
+    axes = tuple(range(1, len(tokens.wrong.shape)))
+    xp = namespace(units)
+    sums = stack([total(tokens.weights * tokens.losses), total(units)])
+    return _totals.add(state, xp.concatenate([sums, cast(xp.any(tokens.wrong, axes), dtype)]))
 
 
 class _NatsPerUnit(keras.metrics.Metric):
     """Sums weighted nats and weighted units (tokens or bytes), and counts faults."""
 
     _direction = "down"  # Read by callbacks in `mode="auto"`.
-    token_bytes: np.ndarray | None = None
+    _token_bytes: Array | None = None
 
     def __init__(
         self, from_logits: bool, mask_token_id: MaskTokenId, dtype: Any, name: str, **kwargs: Any
@@ -39,8 +52,7 @@ class _NatsPerUnit(keras.metrics.Metric):
         self.mask_token_id = _arguments.token_ids(mask_token_id)
         # `add_variable` would let a mixed-precision layer read the state in 16 bits.
         self._state = keras.Variable(
-            "zeros",
-            shape=(2, 2 + len(_faults.CAUSES)),
+            np.zeros((2, 2 + len(_faults.CAUSES)), self._precision),
             dtype=self._precision,
             trainable=False,
             autocast=False,
@@ -62,26 +74,12 @@ class _NatsPerUnit(keras.metrics.Metric):
             ValueError: For a wrong shape or type, and in an eager call for a wrong value
                 at a scored position. The state stays as it was.
         """
-        tokens = _tokens.score(
-            y_true,
-            y_pred,
-            sample_weight,
-            from_logits=self.from_logits,
-            mask_token_id=self.mask_token_id,
-            dtype=self._precision,
-            token_bytes=self.token_bytes,
-        )
-        units = tokens.weights
-        if tokens.sizes is not None:
-            units = units * cast(tokens.sizes, self._precision)
-        sums = [total(tokens.weights * tokens.losses), total(units), *tokens.faults]
-        self._add(stack(sums, self._precision))
-
-    def _add(self, *vectors: Array) -> None:
+        options = _tokens.Options(self.from_logits, self.mask_token_id, self._precision)
+        batch = read_batch(y_true, y_pred, sample_weight, self.from_logits, self._token_bytes)
         old = self._read()
-        state, *addends = together(old, *vectors)
-        for addend in addends:
-            state = _totals.add(state, cast(addend, self._precision))
+        self._write(old, _tokens.summarize(_add_batch, options, batch, old))
+
+    def _write(self, old: Array, state: Array) -> None:
         backend.check_assignable(old, state)
         self._state.assign(backend.to_tensor(state, old))
 
@@ -91,7 +89,7 @@ class _NatsPerUnit(keras.metrics.Metric):
     @entry_point
     def result(self) -> Array:
         """Return the figure for all batches since the last reset; 0 if nothing was scored."""
-        (state,) = together(self._read())
+        state = readable(self._read())
         xp = namespace(state)
         sums = _totals.read(cast(state, "float64") if xp is np else state)
         if xp is np and sums[2:].any() and not is_building():
@@ -115,11 +113,13 @@ class _NatsPerUnit(keras.metrics.Metric):
         for other in metrics:
             if getattr(type(other), "_figure", None) is not type(self)._figure:
                 raise ValueError(
-                    f"`metrics` must hold instances of {type(self).__name__}. "
-                    f"Received: {other!r}"
+                    f"`metrics` must hold instances of {type(self).__name__}. Received: {other!r}"
                 )
-        states = [together(other._read())[0] for other in metrics]
-        self._add(*[state[i] for state in states for i in (0, 1)])
+        state = old = self._read()
+        for other in metrics:
+            theirs = readable(other._read())
+            state = _totals.add(_totals.add(state, theirs[0]), theirs[1])
+        self._write(old, state)
 
     def get_config(self) -> dict[str, Any]:
         ids = self.mask_token_id
@@ -188,8 +188,6 @@ class BitsPerByte(_NatsPerUnit):
     0.5
     """
 
-    token_bytes: np.ndarray
-
     def __init__(
         self,
         token_bytes: Any,
@@ -201,6 +199,7 @@ class BitsPerByte(_NatsPerUnit):
     ) -> None:
         super().__init__(from_logits, mask_token_id, dtype, name, **kwargs)
         self.token_bytes = _arguments.byte_lengths(token_bytes)
+        self._token_bytes = backend.to_tensor(self.token_bytes)
 
     def _figure(self, nats_per_unit: Array) -> Array:
         return nats_per_unit / math.log(2)

@@ -4,16 +4,16 @@ import os
 import shutil
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
-if not shutil.which("nvidia-smi"):
+HAS_GPU = bool(shutil.which("nvidia-smi"))
+if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-
 
 
 def pytest_collection_modifyitems(config, items):
     backend = os.environ["KERAS_BACKEND"]
 
     def applies(item):
-        if item.get_closest_marker("gpu") and config.option.markexpr != "gpu":
+        if item.get_closest_marker("cpu" if HAS_GPU else "gpu"):
             return False
         if item.get_closest_marker("skip"):  # No parameters on this backend.
             return False

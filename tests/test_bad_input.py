@@ -2,9 +2,8 @@
 
 import keras
 import numpy as np
-import pytest
-
 import oracle
+import pytest
 from helpers import (
     array,
     assert_close,
@@ -19,6 +18,7 @@ from helpers import (
     trains,
     update,
 )
+
 from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
 
 LABELS, LOGITS = batch()

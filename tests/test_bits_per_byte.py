@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-import pytest
-
 import oracle
+import pytest
 from helpers import assert_close, batch, every_mode, update
+
 from keras_perplexity import BitsPerByte
 
 SIZES = np.array([0, 1, 2, 3, 0, 5, 1, 1, 4, 2, 7])

@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-import pytest
-
 import oracle
+import pytest
 from helpers import array, assert_close, batch, compiled_modes, every_mode, run, softmax
+
 from keras_perplexity import distribution_perplexity, perplexity, token_nll
 
 

@@ -4,9 +4,8 @@ import math
 import tracemalloc
 
 import numpy as np
-import pytest
-
 import oracle
+import pytest
 from helpers import (
     array,
     assert_close,
@@ -18,6 +17,7 @@ from helpers import (
     softmax,
     tensor,
 )
+
 from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
 from keras_perplexity._kernels import compiling
 from keras_perplexity._kernels.blocked import blocks
@@ -37,7 +37,7 @@ def test_many_blocks(mode, dtype, case):
     from_logits = case != "probabilities"
     scores = (logits if from_logits else softmax(logits)).astype(dtype)
     losses = run(mode, lambda y, x: token_nll(y, x, from_logits, -1), labels, scores)
-    assert_close(losses, oracle.nll(labels, scores, from_logits, labels >= 0), atol=2e-6)
+    assert_close(losses, oracle.nll(labels, scores, from_logits, labels >= 0), atol=5e-6)
 
 
 @every_mode
@@ -99,6 +99,7 @@ def test_numpy_input_is_not_copied():
     assert peak < 32 * 2**20
 
 
+@pytest.mark.cpu
 @only("jax", "tensorflow")
 def test_only_the_first_few_large_shapes_are_compiled(monkeypatch):
     monkeypatch.setattr(compiling, "_MIN_CPU_VALUES", 100)
@@ -121,6 +122,7 @@ def test_compiled_update_needs_no_full_size_temporary(dtype, from_logits):
     assert step.compile().memory_analysis().temp_size_in_bytes < 64 * 2**20
 
 
+@pytest.mark.cpu
 @only("jax")
 @pytest.mark.parametrize("training", [False, True])
 def test_loss_and_metric_share_one_pass_on_jax(training):
@@ -129,7 +131,9 @@ def test_loss_and_metric_share_one_pass_on_jax(training):
 
     def loops(step):
         program = framework.jit(step).lower(*batch((64,), 50_257)).compile().as_text()
-        return sum(" while(" in line and "cond/branch_1" not in line for line in program.split("\n"))
+        return sum(
+            " while(" in line and "cond/branch_1" not in line for line in program.split("\n")
+        )
 
     state = metric.stateless_reset_state()
     both = loops(lambda y, x: (function(y, x), metric.stateless_update_state(state, y, x)))

@@ -2,9 +2,8 @@
 
 import keras
 import numpy as np
-import pytest
-
 import oracle
+import pytest
 from helpers import (
     array,
     assert_close,
@@ -19,6 +18,7 @@ from helpers import (
     tensor,
     trains,
 )
+
 from keras_perplexity import TokenCrossentropy, token_nll
 
 REDUCTIONS = ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none", None]
@@ -48,7 +48,11 @@ def test_mean_with_sample_weight_counts_a_sequences_weight_for_each_token():
 @every_mode
 @pytest.mark.parametrize(
     ("dtype", "shape", "rtol"),
-    [("float32", (3, 5, 11), 1e-5), ("float16", (3, 5, 11), 1e-3), ("bfloat16", (3, 17, 50_257), 4e-3)],
+    [
+        ("float32", (3, 5, 11), 1e-5),
+        ("float16", (3, 5, 11), 1e-3),
+        ("bfloat16", (3, 17, 50_257), 4e-3),
+    ],
 )
 def test_gradient_and_exact_zeros_under_masks(mode, dtype, shape, rtol):
     labels, logits = batch(shape[:-1], shape[-1])

@@ -5,9 +5,8 @@ import math
 
 import keras
 import numpy as np
-import pytest
-
 import oracle
+import pytest
 from helpers import (
     BACKEND,
     array,
@@ -21,6 +20,7 @@ from helpers import (
     tensor,
     update,
 )
+
 from keras_perplexity import Perplexity
 
 

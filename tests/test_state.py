@@ -7,9 +7,8 @@ import pickle
 
 import keras
 import numpy as np
-import pytest
-
 import oracle
+import pytest
 from helpers import (
     BACKEND,
     array,
@@ -22,6 +21,7 @@ from helpers import (
     tensor,
     update,
 )
+
 from keras_perplexity import BitsPerByte, Perplexity
 
 THIRDS = np.zeros(63, "int32"), np.ones((63, 3), "float32")
@@ -107,7 +107,9 @@ def test_merge_refuses_other_metrics_and_keeps_its_state():
     assert_close(metric.result(), 3)
 
 
-@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
 @pytest.mark.parametrize("make", [Perplexity, lambda **kwargs: BitsPerByte([2] * 11, **kwargs)])
 def test_copies_keep_their_totals_and_are_independent(clone, make):
     metric = make(from_logits=True, mask_token_id=[1, 2], name="mine")

@@ -4,10 +4,10 @@ import math
 
 import keras
 import numpy as np
-import pytest
-
 import oracle
+import pytest
 from helpers import BACKEND, array, assert_close, language_model, only, padded_text, trains
+
 from keras_perplexity import BitsPerByte, Perplexity, TokenCrossentropy
 
 X, Y = padded_text()
@@ -105,7 +105,9 @@ def test_callbacks_minimize_in_auto_mode(tmp_path):
     stop = keras.callbacks.EarlyStopping("val_perplexity")
     save = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras", "val_perplexity", 0, True)
     slow = keras.callbacks.ReduceLROnPlateau("val_perplexity", patience=0)
-    logs = model.fit(X, Y, epochs=3, validation_data=(X, Y), callbacks=[stop, save, slow], verbose=0)
+    logs = model.fit(
+        X, Y, epochs=3, validation_data=(X, Y), callbacks=[stop, save, slow], verbose=0
+    )
     values = logs.history["val_perplexity"]
     assert values[0] > values[1] > values[2] == stop.best == save.best == slow.best
 
@@ -125,7 +127,9 @@ def test_a_diverged_model_keeps_training():
     model = language_model()
     model.weights[-1].assign(np.full(11, np.nan))
     model.compile("sgd", TokenCrossentropy(), metrics=[Perplexity(True)])
-    assert np.isnan(model.fit(X, Y, epochs=2, verbose=0).history["perplexity"]).tolist() == [True] * 2
+    assert (
+        np.isnan(model.fit(X, Y, epochs=2, verbose=0).history["perplexity"]).tolist() == [True] * 2
+    )
 
 
 @only("jax", "tensorflow")

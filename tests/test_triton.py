@@ -5,10 +5,10 @@ import math
 import sys
 
 import numpy as np
-import pytest
-
 import oracle
+import pytest
 from helpers import array, assert_close, batch, framework, only, run, softmax, tensor
+
 from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
 
 # Triton is released for Linux alone. Its interpreter computes in NumPy, which warns.
@@ -38,13 +38,12 @@ def test_losses_and_gradients(kernels, view, width, dtype):
     scores = VIEWS[view](tensor(batch((2, 3), width)[1].astype(dtype)))
     before = array(scores)
     labels = batch(scores.shape[:-1], scores.shape[-1])[0].astype("int32")
-    labels.flat[1] = -1
-    scored = labels >= 0
-    rows = kernels.reduce_rows(scores, tensor(labels), True, "float32")
+    scored = np.arange(labels.size).reshape(labels.shape) != 1
+    rows = kernels.reduce_rows(scores, tensor(labels), tensor(scored), True, "float32")
     target, shift, total = array(rows)[:, scored]
     assert_close(shift - target + np.log(total), oracle.nll(labels, before)[scored], atol=1e-6)
     upstream = framework.stack([-framework.ones_like(rows[0]), rows[0], 1 / rows[2]])
-    result = kernels.gradient(scores, tensor(labels), rows[1], upstream)
+    result = kernels.gradient(scores, tensor(labels), tensor(scored), rows[1], upstream)
     tolerance = 1e-5 if dtype == "float32" else 1e-3
     assert_close(result, oracle.gradient(labels, before, scored), tolerance, atol=1e-7)
     assert (array(scores) == before).all()
@@ -54,7 +53,8 @@ def test_overflow_and_infinities(kernels):
     logits = np.zeros((5, 50), "float32")
     logits[:, 0], logits[3:, 49] = [-70, -1e4, -math.inf, 0, 0], [-math.inf, math.nan]
     labels = np.zeros(5, "int32")
-    target, shift, total = array(kernels.reduce_rows(tensor(logits), tensor(labels), True, "float32"))
+    tensors = map(tensor, (logits, labels, labels == 0))
+    target, shift, total = array(kernels.reduce_rows(*tensors, True, "float32"))
     assert_close(shift - target + np.log(total), oracle.nll(labels, logits))
 
 
@@ -62,7 +62,7 @@ def test_overflow_and_infinities(kernels):
 def test_probabilities(kernels, dtype):
     p = 3 * softmax(batch((3,), 50)[1]).astype(dtype)
     p[1, 0], p[2, 20] = -1e-9, -1e-9
-    rows = array(kernels.reduce_rows(tensor(p), tensor(np.int32([5, 5, 5])), False, dtype))
+    rows = array(kernels.reduce_rows(tensor(p), tensor([5] * 3), tensor([True] * 3), False, dtype))
     assert_close(rows[2], [3, -math.inf, -math.inf])
     assert_close(rows[0], p[:, 5])
 

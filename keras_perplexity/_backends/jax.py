@@ -1,5 +1,7 @@
 """The JAX adapter."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -30,11 +32,18 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     return primals[0], tangents[0]
 
 
+@functools.lru_cache(maxsize=32)
+def _jit(function: Callable[..., Any], static: tuple[Any, ...], home: Any, shapes: Any) -> Callable[..., Any]:
+    """A function for each set of shapes, so that dropping it frees the compiled program."""
+    return jax.jit(functools.partial(function, *static), out_shardings=(None, None, home))
+
+
 _copy = jax.jit(lambda x: x)
 
 
 class JaxBackend(Backend):
     xp = jnp
+    compiles_each_shape = True
 
     def is_tensor(self, x: object) -> bool:
         return isinstance(x, jax.Array)
@@ -43,6 +52,17 @@ class JaxBackend(Backend):
         if isinstance(x, jax.core.Tracer):
             return False
         return not self.is_tensor(x) or x.is_fully_addressable or x.is_fully_replicated
+
+    def is_on_cpu(self, x: Array) -> bool:
+        return not self.is_tensor(x) or [d.platform for d in x.devices()] == ["cpu"]
+
+    def fused(self, function: Callable[..., Any], static: tuple[Any, ...], *tensors: Any) -> Any:
+        leaves, home = jax.tree.leaves(tensors), None
+        if not any(isinstance(x, jax.core.Tracer) for x in leaves):
+            device, *others = set().union(*(x.devices() for x in leaves))
+            if device.platform == "gpu" and not others:  # Saves a slow transfer of the flag.
+                home = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
+        return _jit(function, static, home, tuple(x.shape for x in leaves))(*tensors)
 
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
@@ -75,6 +95,13 @@ class JaxBackend(Backend):
                 "transformation. Pass the state in and out instead: "
                 "`state = metric.stateless_update_state(state, y_true, y_pred)`."
             )
+
+    def predictor(self, model: keras.Model) -> Callable[[Any], Any]:
+        if model.run_eagerly or not model.built or not model.jit_compile:
+            return super().predictor(model)
+        call = jax.jit(lambda *args: model.stateless_call(*args, training=False)[0])
+        groups = model.trainable_variables, model.non_trainable_variables
+        return functools.partial(call, *([v.value for v in group] for group in groups))
 
 
 backend = JaxBackend()

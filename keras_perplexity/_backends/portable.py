@@ -38,6 +38,8 @@ class Backend:
 
     index_dtype = "int32"
 
+    compiles_each_shape = False
+
     sum_dtype: str | None = None
     """The dtype for long sums, if the framework's float32 sums lose accuracy."""
 
@@ -47,6 +49,17 @@ class Backend:
     def is_concrete(self, x: Array) -> bool:
         """Whether `x` can be read now, as opposed to being traced."""
         return True
+
+    def is_on_cpu(self, x: Array) -> bool:
+        """Whether the concrete `x` lies whole in host memory."""
+        return True
+
+    def fused(self, function: Callable[..., Any], static: tuple[Any, ...], *tensors: Any) -> Any:
+        """Return `function(*static, *tensors)`, as one program if single steps are slow.
+
+        It has three results, and the last is a flag that an eager caller will read.
+        """
+        return function(*static, *tensors)
 
     def tracks_gradient(self, x: Array) -> bool:
         """Whether a gradient may be asked for with respect to the concrete `x`."""
@@ -94,9 +107,16 @@ class Backend:
         """`total / count` over all replicas, scaled as Keras expects of a mean loss."""
         return total / self.xp.where(count == 0, self.xp.ones_like(count), count)
 
-    def inference(self) -> contextlib.AbstractContextManager[Any]:
-        """A scope in which no gradients are recorded."""
+    def inference(self, model: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+        """A scope in which `model` is in inference mode and no gradients are recorded."""
         return contextlib.nullcontext()
+
+    def model_input(self, ids: np.ndarray, model: Callable[..., Any]) -> Array:
+        return self.to_tensor(ids)
+
+    def predictor(self, model: keras.Model) -> Callable[[Any], Any]:
+        """Like `predict_on_batch`, but the output stays on its device."""
+        return lambda inputs: model(inputs, training=False)
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a public function. Infinity and NaN are results here, not accidents."""

@@ -4,18 +4,23 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from keras_perplexity._backends.portable import Array, Backend
 
 
 class TensorFlowBackend(Backend):
+    compiles_each_shape = True
     sum_dtype = "float64"
     xp = types.SimpleNamespace(
         abs=tf.abs,
         amax=tf.reduce_max,
         any=tf.reduce_any,
+        bool=tf.bool,
         broadcast_to=tf.broadcast_to,
+        clip=tf.clip_by_value,
+        concatenate=lambda tensors: tf.concat(tensors, 0),
         exp=tf.exp,
         floor=tf.floor,
         isfinite=tf.math.is_finite,
@@ -35,11 +40,18 @@ class TensorFlowBackend(Backend):
     def is_concrete(self, x: Array) -> bool:
         return tf.executing_eagerly()
 
+    def is_on_cpu(self, x: Array) -> bool:
+        device = tf.DeviceSpec.from_string(x.device).device_type if self.is_tensor(x) else "CPU"
+        if device:
+            return device == "CPU"
+        # A graph's tensors are placed later, on an accelerator if there is one.
+        return all(other.device_type == "CPU" for other in tf.config.list_logical_devices())
+
     def tracks_gradient(self, x: Array) -> bool:
         return self.is_tensor(x) and x.dtype.is_floating
 
     def stop_gradient(self, x: Array) -> Array:
-        return x if tf.executing_eagerly() else tf.stop_gradient(x)
+        return x if tf.executing_eagerly() or not self.is_tensor(x) else tf.stop_gradient(x)
 
     def unwrap(self, x: Any) -> Any:
         x = super().unwrap(x)
@@ -77,6 +89,12 @@ class TensorFlowBackend(Backend):
             total, count = replica.all_reduce("SUM", [total, count])
             count *= replica.num_replicas_in_sync
         return super().mean_over_replicas(total, count)
+
+    def predictor(self, model: keras.Model) -> Callable[[Any], Any]:
+        call = super().predictor(model)
+        if model.run_eagerly or not model.built:
+            return call
+        return tf.function(call, jit_compile=model.jit_compile, reduce_retracing=True)
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return _run_without_autograph(self, function, *args, **kwargs)

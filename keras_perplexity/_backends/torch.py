@@ -1,7 +1,7 @@
 """The PyTorch adapter."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -24,6 +24,9 @@ class TorchBackend(Backend):
         if not self.is_tensor(x):
             return True
         return not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+    def is_on_cpu(self, x: Array) -> bool:
+        return not self.is_tensor(x) or x.is_cpu
 
     def tracks_gradient(self, x: Array) -> bool:
         return self.is_tensor(x) and x.requires_grad and torch.is_grad_enabled()
@@ -68,8 +71,23 @@ class TorchBackend(Backend):
             total, count = sums[0] + ranks * local, sums[1]
         return super().mean_over_replicas(total, count)
 
-    def inference(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.no_grad()
+    @contextlib.contextmanager
+    def inference(self, model: Callable[..., Any]) -> Iterator[None]:
+        modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+        training = [module for module in modules if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def model_input(self, ids: np.ndarray, model: Callable[..., Any]) -> Array:
+        is_module = isinstance(model, torch.nn.Module) and not isinstance(model, keras.Layer)
+        weight = next(model.parameters(), None) if is_module else None  # type: ignore[attr-defined]
+        return self.to_tensor(ids.astype("int64"), like=weight)
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -1,7 +1,6 @@
 """The kernel on JAX: one fused pass on accelerators, a loop over blocks on a CPU."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +19,13 @@ def reduce_rows(
 ) -> Array:
     if not isinstance(labels, np.ndarray):
         return _differentiable(scores, labels, wanted, from_logits, dtype)
-    devices = scores.devices()
-    on_one_cpu = len(devices) == 1 and next(iter(devices)).platform == "cpu"
-    if not labels.size or (on_one_cpu and not worth_compiling(scores, on_cpu=True)):
+    if not worth_compiling(scores, on_cpu=True):
         return portable.reduce_rows(np.asarray(scores), labels, wanted, from_logits, dtype)
     with jax.ensure_compile_time_eval():  # The inputs may be constants of a user's trace.
-        return _compiled(scores.shape, from_logits, dtype)(scores, labels, wanted)
+        return _reduce(scores, labels, wanted, from_logits, dtype)
 
 
-@functools.lru_cache(maxsize=32)
-def _compiled(shape: tuple[int, ...], from_logits: bool, dtype: str) -> Callable[..., Array]:
-    """A function for each shape, so that dropping it frees the compiled program."""
-    return jax.jit(functools.partial(_reduce, from_logits=from_logits, dtype=dtype))
-
-
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def _reduce(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str) -> Array:
     def at_once() -> Array:
         target = _target(scores, labels).astype(dtype)
@@ -90,7 +82,7 @@ def _slice(flat: Array, start: Array, size: int) -> Array:
 def _differentiable(
     scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str
 ) -> Array:
-    return _compiled(scores.shape, from_logits, dtype)(scores, labels, wanted)
+    return _reduce(scores, labels, wanted, from_logits, dtype)
 
 
 @_differentiable.defjvp

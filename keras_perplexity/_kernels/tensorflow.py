@@ -15,8 +15,7 @@ _BLOCK_SIZE = 2**19
 def reduce_rows(
     scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str
 ) -> Array:
-    device = tf.DeviceSpec.from_string(scores.device).device_type
-    on_cpu = device == "CPU" if device else len(_device_types()) == 1
+    on_cpu = backend.is_on_cpu(scores)
     if tf.executing_eagerly():
         fused = worth_compiling(scores, on_cpu)
     else:  # With unknown sizes, XLA would compile for each shape of a stream.
@@ -37,10 +36,6 @@ def reduce_rows(
         return rows, lambda upstream: gradient(scores, labels, wanted, shift, upstream, from_logits)
 
     return forward(scores) if isinstance(labels, np.ndarray) else differentiable(scores)
-
-
-def _device_types() -> set[str]:
-    return {device.device_type for device in tf.config.list_logical_devices()}
 
 
 def _reduce(

@@ -23,7 +23,7 @@ def reduce_rows(
     scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str
 ) -> Array:
     if isinstance(labels, np.ndarray):
-        if scores.is_cpu and scores.numel() < 2**15:  # NumPy's calls cost less.
+        if scores.numel() < 2**15:  # NumPy's calls cost less.
             return portable.reduce_rows(to_numpy(scores), labels, wanted, from_logits, dtype)
         return _eager(scores.detach(), labels, wanted, from_logits, dtype)
     if backend.tracks_gradient(scores):
@@ -63,12 +63,10 @@ def _try_triton(name: str, scores: Array, labels: Array, wanted: Array, *args: A
     global _use_triton
     if not (_use_triton and scores.is_cuda and scores.numel()):
         return None
-    where = np.where if isinstance(labels, np.ndarray) else torch.where
-    labels = backend.to_tensor(where(wanted, labels, -1), scores).contiguous()
     try:
         function = getattr(importlib.import_module(f"{__package__}.triton"), name)
         with torch.cuda.device(scores.device):
-            return function(scores, labels, *args)
+            return function(scores, labels.contiguous(), wanted.contiguous(), *args)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # No C compiler, an old GPU, a broken install, and so on.

@@ -1,7 +1,6 @@
 """The kernel and its gradient in Triton: a program for each row.
 
-Labels are contiguous, and negative for rows that must not be read. Scores may have any
-strides.
+Scores may have any strides. All else is contiguous. Unwanted rows are never read.
 """
 
 import torch
@@ -15,18 +14,24 @@ _EXP_SUM, _PROBABILITY_SUM, _MAXIMUM = tl.constexpr(0), tl.constexpr(1), tl.cons
 
 
 def reduce_rows(
-    scores: torch.Tensor, labels: torch.Tensor, from_logits: bool, dtype: str
+    scores: torch.Tensor, labels: torch.Tensor, wanted: torch.Tensor, from_logits: bool, dtype: str
 ) -> torch.Tensor:
     rows = scores.new_empty((3, *labels.shape), dtype=getattr(torch, dtype))
-    _launch(_reduce_kernel, scores, labels, rows, from_logits)
+    _launch(_reduce_kernel, scores, labels, wanted, rows, from_logits)
     return rows
 
 
 def gradient(
-    scores: torch.Tensor, labels: torch.Tensor, shift: torch.Tensor, upstream: torch.Tensor
+    scores: torch.Tensor,
+    labels: torch.Tensor,
+    wanted: torch.Tensor,
+    shift: torch.Tensor,
+    upstream: torch.Tensor,
 ) -> torch.Tensor:
     result = scores.new_empty(scores.shape)
-    _launch(_gradient_kernel, scores, labels, shift.contiguous(), upstream.contiguous(), result)
+    _launch(
+        _gradient_kernel, scores, labels, wanted, shift.contiguous(), upstream.contiguous(), result
+    )
     return result
 
 
@@ -91,11 +96,20 @@ def _sweep(scores, offset, width, step, shift, WHAT: tl.constexpr, BLOCK: tl.con
 
 @triton.jit
 def _reduce_kernel(
-    scores, labels, sizes, strides, width, step, rows, LOGITS: tl.constexpr, BLOCK: tl.constexpr
+    scores,
+    labels,
+    sizes,
+    strides,
+    width,
+    step,
+    wanted,
+    rows,
+    LOGITS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     row, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     label = tl.load(labels + row).to(tl.int64)
-    if label >= 0:
+    if tl.load(wanted + row):
         offset = _row_offset(row, sizes, strides)
         target = tl.load(scores + offset + label * step).to(rows.dtype.element_ty)
         shift = target
@@ -113,17 +127,27 @@ def _reduce_kernel(
 
 @triton.jit
 def _gradient_kernel(
-    scores, labels, sizes, strides, width, step, shifts, upstream, result, BLOCK: tl.constexpr
+    scores,
+    labels,
+    sizes,
+    strides,
+    width,
+    step,
+    wanted,
+    shifts,
+    upstream,
+    result,
+    BLOCK: tl.constexpr,
 ):
     row, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
-    label, shift = tl.load(labels + row), tl.load(shifts + row)
+    label, is_wanted, shift = tl.load(labels + row), tl.load(wanted + row), tl.load(shifts + row)
     of_target, of_total = tl.load(upstream + row), tl.load(upstream + 2 * count + row)
     offset = _row_offset(row, sizes, strides)
     for begin in range(0, width, BLOCK):
         columns = begin + tl.arange(0, BLOCK)
         inside = columns < width
         value = tl.zeros([BLOCK], shift.dtype)
-        if label >= 0:
+        if is_wanted:
             x = tl.load(scores + offset + columns.to(tl.int64) * step, inside, 0.0)
             value = of_total * tl.exp(x.to(shift.dtype) - shift)
             value += tl.where(columns == label, of_target, 0.0)
