@@ -5,6 +5,7 @@ import math
 import sys
 
 import contestants
+import corpus
 import keras
 import numpy as np
 from contestants import MASKED, METRICS
@@ -144,7 +145,7 @@ def stream():
 
 if __name__ == "__main__":
     section = sys.argv[1]
-    for result in {"update": update, "small": small, "steps": steps, "stream": stream}[section]():
+    for result in (corpus.rows if section == "corpus" else globals()[section])():
         print(
             json.dumps({"section": section, "backend": BACKEND, "gpu": ON_GPU, **result}),
             flush=True,

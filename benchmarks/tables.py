@@ -80,7 +80,19 @@ def stream(row):
     }
 
 
-TABLES = {"update": update, "small": small, "steps": steps, "stream": stream}
+def corpus(row):
+    ours, loop = row["ms"]["ours"], row["ms"].get("loop")
+    return {
+        "Backend": row["backend"],
+        "Work": row["work"],
+        "Ours, s": ms(ours / 1000),
+        "Plain loop, s": ms(loop and loop / 1000),
+        "Ratio": f"{loop / ours:.2f}x" if loop else "",
+        "Extra MiB": mib(row.get("mib")),
+    }
+
+
+TABLES = {"update": update, "small": small, "steps": steps, "stream": stream, "corpus": corpus}
 
 
 def chart(rows, path):

@@ -83,6 +83,11 @@ def stack(arrays: list[Array]) -> Array:
     return backend.xp.stack(arrays) if backend.is_tensor(arrays[0]) else np.array(arrays)
 
 
+def take(x: Array, indices: Array) -> Array:
+    """Index the first axis."""
+    return backend.take(x, beside(indices, x)) if backend.is_tensor(x) else x[indices]
+
+
 def total(x: Array, axis: Any = None) -> Array:
     """Sum over tokens, accurately however many there are."""
     if not backend.is_tensor(x):

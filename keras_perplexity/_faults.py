@@ -21,7 +21,7 @@ class BadValueError(ValueError):
 
     def __init__(self, message: str, position: tuple[int, ...] = ()) -> None:
         super().__init__(message)
-        self.position = position
+        self.position: tuple[int, ...] = position
 
 
 def refuse(wrong: Array, batch: Batch) -> None:

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_perplexity import _faults, _inputs, _kernels
-from keras_perplexity._arrays import beside, cast, clip, dtype_name, namespace, stack, to_numpy
+from keras_perplexity._arrays import (
+    beside,
+    cast,
+    clip,
+    dtype_name,
+    namespace,
+    stack,
+    take,
+    to_numpy,
+)
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._inputs import Batch
 
@@ -93,7 +102,7 @@ def _score(options: Options, batch: Batch) -> Tokens:
         unmasked = unmasked & (ids != i)
     sizes = None
     if batch.token_bytes is not None:
-        sizes = xp.take(beside(batch.token_bytes, ids), cast(classes, backend.index_dtype))
+        sizes = take(beside(batch.token_bytes, ids), classes)
         unmasked = unmasked & ((sizes > 0) | (classes != ids))
     scored, weights = unmasked, None
     if batch.weights is not None:

@@ -9,11 +9,17 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--download", action="store_true", help="also run what downloads models")
+
+
 def pytest_collection_modifyitems(config, items):
     backend = os.environ["KERAS_BACKEND"]
 
     def applies(item):
         if item.get_closest_marker("cpu" if HAS_GPU else "gpu"):
+            return False
+        if item.get_closest_marker("download") and not config.option.download:
             return False
         if item.get_closest_marker("skip"):  # No parameters on this backend.
             return False

@@ -33,7 +33,9 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 
 
 @functools.lru_cache(maxsize=32)
-def _jit(function: Callable[..., Any], static: tuple[Any, ...], home: Any, shapes: Any) -> Callable[..., Any]:
+def _jit(
+    function: Callable[..., Any], static: tuple[Any, ...], home: Any, shapes: Any
+) -> Callable[..., Any]:
     """A function for each set of shapes, so that dropping it frees the compiled program."""
     return jax.jit(functools.partial(function, *static), out_shardings=(None, None, home))
 

@@ -36,8 +36,6 @@ class Backend:
     xp: Any = np
     """Functions on this backend's tensors, under NumPy's names."""
 
-    index_dtype = "int32"
-
     compiles_each_shape = False
 
     sum_dtype: str | None = None
@@ -83,6 +81,9 @@ class Backend:
     def cast(self, x: Array, dtype: str) -> Array:
         return x.astype(dtype)
 
+    def take(self, x: Array, indices: Array) -> Array:
+        return x[indices]
+
     def shape(self, x: Array) -> tuple[Any, ...]:
         """The shape, with a tensor for each size that is unknown at trace time."""
         return tuple(x.shape)
@@ -107,7 +108,7 @@ class Backend:
         """`total / count` over all replicas, scaled as Keras expects of a mean loss."""
         return total / self.xp.where(count == 0, self.xp.ones_like(count), count)
 
-    def inference(self, model: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    def inference(self, model: object) -> contextlib.AbstractContextManager[Any]:
         """A scope in which `model` is in inference mode and no gradients are recorded."""
         return contextlib.nullcontext()
 

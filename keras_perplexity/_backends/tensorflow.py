@@ -30,7 +30,6 @@ class TensorFlowBackend(Backend):
         squeeze=tf.squeeze,
         stack=tf.stack,
         sum=tf.reduce_sum,
-        take=tf.gather,
         where=lambda mask, a, b: tf.where(mask, *_same_dtype(a, b)),
     )
 
@@ -70,6 +69,9 @@ class TensorFlowBackend(Backend):
 
     def cast(self, x: Array, dtype: str) -> Array:
         return tf.cast(x, dtype)
+
+    def take(self, x: Array, indices: Array) -> Array:
+        return tf.gather(x, indices)
 
     def shape(self, x: Array) -> tuple[Any, ...]:
         return tuple(tf.shape(x)[i] if n is None else n for i, n in enumerate(x.shape))

@@ -13,7 +13,6 @@ from keras_perplexity._backends.portable import Array, Backend
 
 class TorchBackend(Backend):
     xp = torch
-    index_dtype = "int64"
 
     def is_tensor(self, x: object) -> bool:
         return isinstance(x, torch.Tensor)
@@ -72,7 +71,7 @@ class TorchBackend(Backend):
         return super().mean_over_replicas(total, count)
 
     @contextlib.contextmanager
-    def inference(self, model: Callable[..., Any]) -> Iterator[None]:
+    def inference(self, model: object) -> Iterator[None]:
         modules = model.modules() if isinstance(model, torch.nn.Module) else ()
         training = [module for module in modules if module.training]
         try:

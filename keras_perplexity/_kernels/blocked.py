@@ -27,7 +27,7 @@ def blocks(shape: tuple[int, ...], size: int) -> Iterator[Index]:
 
 def _wanted_blocks(wanted: np.ndarray, width: int, size: int) -> list[Index]:
     """Cover the wanted rows: by views, or by picking them out if they are few."""
-    count = np.count_nonzero(wanted)
+    count = int(np.count_nonzero(wanted))
     if wanted.size * width <= size:
         return [(...,)] if count else []
     if 2 * count > wanted.size:

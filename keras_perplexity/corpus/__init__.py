@@ -1,0 +1,1 @@
+"""Perplexity of whole corpora."""

@@ -1,0 +1,73 @@
+"""Every figure as a function of total nats and a count."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+
+def exp(x: float) -> float:
+    """`math.exp`, but infinite past the float range."""
+    with np.errstate(over="ignore"):
+        return float(np.exp(x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Figures:
+    """The figures of a document or a corpus. One with nothing to divide by is NaN.
+
+    Attributes:
+        nll: Total negative log-likelihood, in nats.
+        tokens: Scored tokens.
+        words: Runs of characters between whitespace; None if the input was not text.
+        characters: Unicode code points, likewise.
+        bytes: UTF-8 bytes, likewise.
+        complete: Whether first tokens were scored too.
+    """
+
+    nll: float
+    tokens: int
+    words: int | None
+    characters: int | None
+    bytes: int | None
+    complete: bool
+
+    @property
+    def perplexity(self) -> float:
+        return exp(self._nats_per(self.tokens))
+
+    @property
+    def bits_per_token(self) -> float:
+        return self._nats_per(self.tokens) / math.log(2)
+
+    @property
+    def word_perplexity(self) -> float:
+        return exp(self._nats_per_text(self.words))
+
+    @property
+    def bits_per_word(self) -> float:
+        return self._nats_per_text(self.words) / math.log(2)
+
+    @property
+    def bits_per_character(self) -> float:
+        return self._nats_per_text(self.characters) / math.log(2)
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self._nats_per_text(self.bytes) / math.log(2)
+
+    def _nats_per(self, count: int) -> float:
+        return self.nll / count if count else math.nan
+
+    def _nats_per_text(self, count: int | None) -> float:
+        if count is None:
+            raise ValueError(
+                "Figures per word, character and byte need the text. Pass `evaluate_corpus` "
+                "strings and a `tokenizer`, not ids."
+            )
+        if not self.complete:
+            raise ValueError(
+                "Figures per word, character and byte need every token scored, but without a "
+                "BOS each document's first token is not. Pass `bos_token_id`."
+            )
+        return self._nats_per(count)

@@ -1,0 +1,54 @@
+"""DataParallel, and ModelParallel with the vocabulary sharded, on four virtual devices."""
+
+import re
+
+import jax
+import keras
+import numpy as np
+import oracle
+from common import build, check_evaluate_and_fit
+from helpers import assert_close, batch
+from jax.sharding import NamedSharding, PartitionSpec
+
+from keras_perplexity import Perplexity, TokenCrossentropy
+
+distribution = keras.distribution
+devices = distribution.list_devices("cpu")
+assert len(devices) == 4
+mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], devices)
+layouts = distribution.LayoutMap(mesh)
+layouts[".*table/embeddings"] = (None, "model")
+
+for plan in (
+    distribution.DataParallel(devices=devices),
+    distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch"),
+):
+    with plan.scope():
+        model, _ = build()
+        check_evaluate_and_fit(model)
+assert model.weights[0].value.addressable_shards[0].data.shape == (64, 32)
+
+# Large enough that one device would loop over blocks.
+labels, logits = batch((8, 16), 8192)
+logits[0, 0, labels[0, 0]] = -100
+loss, metric = TokenCrossentropy(reduction="sum"), Perplexity(True)
+
+
+def step(state, labels, logits):
+    return metric.stateless_update_state(state, labels, logits), jax.grad(loss, 1)(labels, logits)
+
+
+for spec in [(("batch", "model"), None, None), ("batch", None, "model")]:
+    y = jax.device_put(labels, NamedSharding(mesh.backend_mesh, PartitionSpec(*spec[:2])))
+    x = jax.device_put(logits, NamedSharding(mesh.backend_mesh, PartitionSpec(*spec)))
+    program = jax.jit(step).lower(metric.stateless_reset_state(), y, x).compile()
+    shapes = re.findall(r"f32\[([\d,]+)\]", program.as_text())
+    assert max(np.prod([int(n) for n in s.split(",")]) for s in shapes) <= 1.01 * logits.size / 4
+    state, gradient = program(metric.stateless_reset_state(), y, x)
+    assert_close(metric.stateless_result(state), oracle.perplexity(labels, logits))
+    assert_close(gradient, oracle.gradient(labels, logits, 1), rtol=2e-5)
+    eager = Perplexity(True)
+    eager.update_state(y, x)
+    eager.update_state(labels, logits)
+    assert_close(eager(labels, x), oracle.perplexity(labels, logits))
+print("passed")
