@@ -45,7 +45,9 @@ def race(functions, arguments=tuple, rounds=5, repeats=1):
     times = {name: [] for name in functions}
     for turn in range(rounds + 1):
         for name, function in functions.items():
-            calls = [once(function, *wait(arguments())) for _ in range(repeats)]
+            calls = []
+            while len(calls) < repeats and sum(calls) < 100:
+                calls.append(once(function, *wait(arguments())))
             times[name] += calls if turn else []
     return {name: statistics.median(values) for name, values in times.items()}
 

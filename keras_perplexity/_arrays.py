@@ -32,6 +32,8 @@ def as_array(x: Any, name: str) -> Array:
     x = backend.unwrap(x)
     if backend.is_tensor(x):
         return x
+    if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        raise ValueError(f"`{name}` is a masked array. Pass its mask as `sample_weight`.")
     if hasattr(x, "detach"):  # A torch tensor under another backend.
         x = x.detach().cpu()
         x = x.float() if dtype_name(x) == "bfloat16" else x

@@ -1,5 +1,7 @@
 """Wrong values: an error where they can be read, a flag where they cannot."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from keras_perplexity._arrays import is_building, to_numpy
@@ -19,9 +21,9 @@ CAUSES = (
 class BadValueError(ValueError):
     """A wrong value at a scored position."""
 
-    def __init__(self, message: str, position: tuple[int, ...] = ()) -> None:
+    def __init__(self, message: str, position: Sequence[int] = ()) -> None:
         super().__init__(message)
-        self.position: tuple[int, ...] = position
+        self.position = position
 
 
 def refuse(wrong: Array, batch: Batch) -> None:

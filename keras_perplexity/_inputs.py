@@ -28,6 +28,8 @@ def read_batch(
 ) -> Batch:
     mask = backend.keras_mask(y_pred)  # First, as any operation on `y_pred` drops it.
     scores = read_scores(y_pred, from_logits)
+    if isinstance(y_pred, list | tuple) and not y_pred:  # It cannot show its other axes.
+        scores = np.zeros((0, 1 if token_bytes is None else len(token_bytes)), "float32")
     labels = _read_labels(y_true, scores)
     if token_bytes is not None and scores.shape[-1] not in (None, token_bytes.shape[0]):
         raise ValueError(

@@ -61,7 +61,7 @@ def summarize(summary: Summary, options: Options, batch: Batch, *extra: Array) -
         batch = Batch(*(None if x is None else backend.stop_gradient(x) for x in batch))
     if (
         all(map(backend.is_concrete, given))
-        and backend.is_on_cpu(batch.scores)
+        and backend.prefers_numpy(batch.scores)
         and not (options.differentiable and any(map(backend.tracks_gradient, given)))
     ):
         tokens = _score(options, batch._replace(labels=to_numpy(batch.labels)))
@@ -112,9 +112,11 @@ def _score(options: Options, batch: Batch) -> Tokens:
 
     # On a GPU, whatever comes after this call is queued while the kernel runs.
     losses, negative = _kernels.row_losses(scores, classes, scored, options.from_logits, dtype)
-    weights = cast(scored, dtype) if weights is None else weights
     bad_label = scored & (classes != ids)
-    bad_weight = ~((weights >= 0) & (weights < math.inf))
+    if weights is None:
+        weights, bad_weight = cast(scored, dtype), xp.zeros_like(scored)
+    else:
+        bad_weight = ~((weights >= 0) & (weights < math.inf))
     if not backend.is_concrete(losses):  # Nothing can raise in a trace.
         losses = xp.where(bad_label | bad_weight, math.nan, losses)
         weights = xp.where(bad_weight, 1, weights)

@@ -80,8 +80,9 @@ class _NatsPerUnit(keras.metrics.Metric):
         self._write(old, _tokens.summarize(_add_batch, options, batch, old))
 
     def _write(self, old: Array, state: Array) -> None:
+        state = backend.to_tensor(state, old)
         backend.check_assignable(old, state)
-        self._state.assign(backend.to_tensor(state, old))
+        self._state.assign(state)
 
     def _read(self) -> Array:
         return as_array(self._state, "state")

@@ -44,6 +44,7 @@ SHAPES = {
     r"sample_weight.*\(5,\)": (LABELS, P, ONES[0]),
     r"sample_weight.*\(3, 4\)": (LABELS, P, ONES[:, 1:]),
     r"sample_weight.*\(3, 5, 11\)": (LABELS, P, P),
+    "masked array": (np.ma.masked_less(LABELS, 3), P),
     "pad them": ([[1, 2], [3]], P),
     "Expected numbers in `y_true`": ([["a"] * 5] * 3, P),
     "Expected numbers in `y_pred`": (LABELS, {"logits": P}),

@@ -97,9 +97,11 @@ def test_probabilities_are_the_default():
     assert report.nll == pytest.approx(evaluate(IDS).nll)
 
 
-def test_keras_model_runs_in_inference_mode_and_its_mask_hides_nothing():
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_keras_model_runs_in_inference_mode_and_its_mask_hides_nothing(jit_compile):
     base = language_model(V, mask_zero=True)
     model = keras.Model(base.input, keras.layers.Dropout(0.5)(base.output))
+    model.jit_compile = jit_compile
     ids = np.array([1, 0, 2, 0, 0, 3, 4])
     expected = oracle.nll(ids[None, 1:], array(base(ids[None, :-1]))).sum()
     assert evaluate(ids, model).nll == pytest.approx(expected)

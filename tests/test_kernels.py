@@ -7,11 +7,14 @@ import numpy as np
 import oracle
 import pytest
 from helpers import (
+    BACKEND,
+    COMPILED,
     array,
     assert_close,
     batch,
     every_mode,
     framework,
+    grad,
     only,
     run,
     softmax,
@@ -40,7 +43,7 @@ def test_many_blocks(mode, dtype, case):
     assert_close(losses, oracle.nll(labels, scores, from_logits, labels >= 0), atol=5e-6)
 
 
-@every_mode
+@pytest.mark.parametrize("mode", ["eager", *COMPILED, *["inductor"] * (BACKEND == "torch")])
 def test_extreme_rows(mode):
     inf, nan = math.inf, math.nan
     cases = [
@@ -56,7 +59,8 @@ def test_extreme_rows(mode):
         ([inf, 0, 0], nan),
         ([0, nan, 200], nan),
     ]
-    logits, expected = zip(*cases, strict=True)
+    rows, expected = zip(*cases, strict=True)
+    logits = np.pad(rows, [(0, 0), (0, 20_000)], constant_values=-inf)
     labels = np.zeros(len(cases), "int32")
     losses = run(mode, lambda y, x: token_nll(y, x, True), labels, np.float32(logits))
     assert_close(losses, expected)
@@ -138,6 +142,34 @@ def test_loss_and_metric_share_one_pass_on_jax(training):
     state = metric.stateless_reset_state()
     both = loops(lambda y, x: (function(y, x), metric.stateless_update_state(state, y, x)))
     assert both == loops(lambda y, x: function(y, x)) > 0
+
+
+@only("tensorflow")
+@pytest.mark.parametrize("training", [False, True])
+def test_loss_and_metric_share_one_pass_on_tensorflow(training):
+    loss, metric = TokenCrossentropy(0), Perplexity(True, 0)
+    function = grad(lambda x, y: loss(y, x)) if training else lambda x, y: loss(y, x)
+
+    def exponentials(step):
+        compiled = framework.function(step, jit_compile=True)
+        arguments = map(tensor, batch((64,), 50_257)[::-1])
+        return compiled.experimental_get_compiler_ir(*arguments)("optimized_hlo").count(
+            "exponential("
+        )
+
+    both = exponentials(lambda x, y: (function(x, y), metric.update_state(y, x)))
+    assert both == exponentials(function) > 0
+
+
+@only("jax")
+def test_inside_shard_map():
+    labels, logits = batch((8, 16), 8192)
+    mesh = framework.sharding.Mesh(framework.devices()[:1], ["rows"])
+    rows = framework.sharding.PartitionSpec("rows")
+    function = framework.shard_map(
+        lambda y, x: token_nll(y, x, True), mesh=mesh, in_specs=rows, out_specs=rows
+    )
+    assert_close(run("jit", function, labels, logits), oracle.nll(labels, logits))
 
 
 @only("torch")

@@ -212,7 +212,7 @@ def test_empty_batches(mode, shape):
 
 
 def test_nothing_scored_gives_zero():
-    assert array(Perplexity().result()) == 0
+    assert array(Perplexity().result()) == array(Perplexity()([], [])) == 0
     assert array(Perplexity(True)(*batch(), sample_weight=0)) == 0
 
 

@@ -55,8 +55,8 @@ class JaxBackend(Backend):
             return False
         return not self.is_tensor(x) or x.is_fully_addressable or x.is_fully_replicated
 
-    def is_on_cpu(self, x: Array) -> bool:
-        return not self.is_tensor(x) or [d.platform for d in x.devices()] == ["cpu"]
+    def prefers_numpy(self, scores: Array) -> bool:
+        return not self.is_tensor(scores) or [d.platform for d in scores.devices()] == ["cpu"]
 
     def fused(self, function: Callable[..., Any], static: tuple[Any, ...], *tensors: Any) -> Any:
         leaves, home = jax.tree.leaves(tensors), None
@@ -99,8 +99,6 @@ class JaxBackend(Backend):
             )
 
     def predictor(self, model: keras.Model) -> Callable[[Any], Any]:
-        if model.run_eagerly or not model.built or not model.jit_compile:
-            return super().predictor(model)
         call = jax.jit(lambda *args: model.stateless_call(*args, training=False)[0])
         groups = model.trainable_variables, model.non_trainable_variables
         return functools.partial(call, *([v.value for v in group] for group in groups))

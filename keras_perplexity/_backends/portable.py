@@ -48,8 +48,8 @@ class Backend:
         """Whether `x` can be read now, as opposed to being traced."""
         return True
 
-    def is_on_cpu(self, x: Array) -> bool:
-        """Whether the concrete `x` lies whole in host memory."""
+    def prefers_numpy(self, scores: Array) -> bool:
+        """Whether the per-token work for these scores is quicker on the host."""
         return True
 
     def fused(self, function: Callable[..., Any], static: tuple[Any, ...], *tensors: Any) -> Any:
@@ -116,7 +116,7 @@ class Backend:
         return self.to_tensor(ids)
 
     def predictor(self, model: keras.Model) -> Callable[[Any], Any]:
-        """Like `predict_on_batch`, but the output stays on its device."""
+        """Like a compiled `predict_on_batch`, but the output stays on its device."""
         return lambda inputs: model(inputs, training=False)
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

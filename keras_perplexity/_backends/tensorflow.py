@@ -31,6 +31,7 @@ class TensorFlowBackend(Backend):
         stack=tf.stack,
         sum=tf.reduce_sum,
         where=lambda mask, a, b: tf.where(mask, *_same_dtype(a, b)),
+        zeros_like=tf.zeros_like,
     )
 
     def is_tensor(self, x: object) -> bool:
@@ -39,12 +40,8 @@ class TensorFlowBackend(Backend):
     def is_concrete(self, x: Array) -> bool:
         return tf.executing_eagerly()
 
-    def is_on_cpu(self, x: Array) -> bool:
-        device = tf.DeviceSpec.from_string(x.device).device_type if self.is_tensor(x) else "CPU"
-        if device:
-            return device == "CPU"
-        # A graph's tensors are placed later, on an accelerator if there is one.
-        return all(other.device_type == "CPU" for other in tf.config.list_logical_devices())
+    def prefers_numpy(self, scores: Array) -> bool:
+        return not self.is_tensor(scores) or is_on_cpu(scores)
 
     def tracks_gradient(self, x: Array) -> bool:
         return self.is_tensor(x) and x.dtype.is_floating
@@ -93,13 +90,19 @@ class TensorFlowBackend(Backend):
         return super().mean_over_replicas(total, count)
 
     def predictor(self, model: keras.Model) -> Callable[[Any], Any]:
-        call = super().predictor(model)
-        if model.run_eagerly or not model.built:
-            return call
-        return tf.function(call, jit_compile=model.jit_compile, reduce_retracing=True)
+        compiled = tf.function(super().predictor(model), jit_compile=True)
+        # A direct call would warn of retracing, though the shapes are few.
+        return lambda inputs: compiled.get_concrete_function(inputs)(inputs)
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return _run_without_autograph(self, function, *args, **kwargs)
+
+
+def is_on_cpu(x: tf.Tensor) -> bool:
+    if device := tf.DeviceSpec.from_string(x.device).device_type:
+        return device == "CPU"
+    # A graph's tensors are placed later, on an accelerator if there is one.
+    return all(other.device_type == "CPU" for other in tf.config.list_logical_devices())
 
 
 def _same_dtype(a: Any, b: Any) -> tuple[Array, Array]:

@@ -24,8 +24,11 @@ class TorchBackend(Backend):
             return True
         return not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
-    def is_on_cpu(self, x: Array) -> bool:
-        return not self.is_tensor(x) or x.is_cpu
+    def prefers_numpy(self, scores: Array) -> bool:
+        if not self.is_tensor(scores) or scores.is_cpu:
+            return True
+        # A few small transfers cost less than fifty launches, unless the kernel hides those.
+        return scores.numel() <= min(2**25, 2**14 * scores.shape[-1])
 
     def tracks_gradient(self, x: Array) -> bool:
         return self.is_tensor(x) and x.requires_grad and torch.is_grad_enabled()

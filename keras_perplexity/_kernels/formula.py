@@ -25,7 +25,7 @@ def _sum(terms: Array) -> Array:
 
 def two_passes(scores: Array, target: Array, from_logits: bool, add: Sum = _sum) -> Array:
     """Reduce with the maximum as the shift, which never overflows."""
-    shift = xp.amax(scores, axis=-1) if from_logits else target
+    shift = xp.amax(scores, axis=-1, keepdims=True) if from_logits else target[..., None]
     return _reduce(scores, target, shift, from_logits, add)
 
 
@@ -44,7 +44,8 @@ def one_pass(
     """
     # A target of -inf must overflow, not give the NaN of `-inf - -inf`.
     lowest = LOWEST[dtype_name(target)]
-    rows = _reduce(read(), target, xp.where(target < lowest, lowest, target), from_logits, add)
+    shift = xp.where(target < lowest, lowest, target)[..., None]
+    rows = _reduce(read(), target, shift, from_logits, add)
     if not from_logits:
         return rows
     overflowed = xp.any(wanted & (rows[2] > OVERFLOW))
@@ -53,10 +54,10 @@ def one_pass(
 
 def _reduce(scores: Array, target: Array, shift: Array, from_logits: bool, add: Sum) -> Array:
     if from_logits:
-        terms = xp.exp(scores - shift[..., None])
+        terms = xp.exp(scores - shift)
     else:
         terms = xp.where(scores < 0, -math.inf, scores)
-    return xp.stack([target, shift, add(terms)])
+    return xp.stack([target, shift[..., 0], add(terms)])
 
 
 def gradient(

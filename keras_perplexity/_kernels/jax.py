@@ -58,7 +58,8 @@ def _in_blocks(scores: Array, labels: Array, from_logits: bool, dtype: str) -> A
         part = formula.one_pass(read, target, True, from_logits, lax.cond, _cpu_sum)
         return lax.dynamic_update_slice_in_dim(rows, part, start, axis=1)
 
-    rows = lax.fori_loop(0, -(-count // step), body, jnp.zeros((3, count), dtype))
+    rows = jnp.zeros_like(scores, dtype, shape=(3, count))  # "Like", for `shard_map`.
+    rows = lax.fori_loop(0, -(-count // step), body, rows)
     return rows.reshape(3, *labels.shape)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.tensorflow import is_on_cpu
 from keras_perplexity._kernels import formula, portable
 from keras_perplexity._kernels.compiling import worth_compiling
 
@@ -15,7 +16,7 @@ _BLOCK_SIZE = 2**19
 def reduce_rows(
     scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str
 ) -> Array:
-    on_cpu = backend.is_on_cpu(scores)
+    on_cpu = is_on_cpu(scores)
     if tf.executing_eagerly():
         fused = worth_compiling(scores, on_cpu)
     else:  # With unknown sizes, XLA would compile for each shape of a stream.

@@ -34,16 +34,18 @@ def reduce_rows(
 def _forward(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str) -> Array:
     if backend.is_concrete(scores):
         return _eager(scores, labels, wanted, from_logits, dtype)
-    if not scores.is_cpu:
+    # The compiler fuses the formula with the model's last step, and a loss with a metric.
+    # In 16 bits its code is half as fast as the eager kernel.
+    if scores.element_size() < 4:
         return _operator(scores, labels, wanted, from_logits, dtype)
-    # On a CPU the compiler fuses this with the model's last step, and keeps rows in cache.
     scores = backend.cast(scores, dtype)
-    return formula.two_passes(scores, _target(scores, labels), from_logits, _sum_in_float64)
+    return formula.two_passes(scores, _target(scores, labels), from_logits, _sum)
 
 
-def _sum_in_float64(terms: Array) -> Array:
-    """The compiler's float32 sum would drop small terms that follow a large one."""
-    return terms.sum(-1, dtype=torch.float64).to(terms.dtype)
+def _sum(terms: Array) -> Array:
+    if terms.is_cpu:  # The compiler's float32 sum would drop small terms after a large one.
+        return terms.sum(-1, dtype=torch.float64).to(terms.dtype)
+    return terms.sum(-1, keepdim=True)[..., 0]  # The form it turns into a single pass.
 
 
 def _eager(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str) -> Array:
@@ -63,10 +65,11 @@ def _try_triton(name: str, scores: Array, labels: Array, wanted: Array, *args: A
     global _use_triton
     if not (_use_triton and scores.is_cuda and scores.numel()):
         return None
+    labels, wanted = (backend.to_tensor(x, scores).contiguous() for x in (labels, wanted))
     try:
         function = getattr(importlib.import_module(f"{__package__}.triton"), name)
         with torch.cuda.device(scores.device):
-            return function(scores, labels.contiguous(), wanted.contiguous(), *args)
+            return function(scores, labels, wanted, *args)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # No C compiler, an old GPU, a broken install, and so on.

@@ -62,7 +62,7 @@ def evaluate_corpus(
     >>> report.tokens, round(report.perplexity, 4)
     (4, 4.0)
     """
-    context_length = integer(context_length, "context_length", 1)
+    context_length = integer(context_length, "context_length", 1, 2**24)
     stride = context_length if stride is None else integer(stride, "stride", 1, context_length)
     batch_size = None if batch_size is None else integer(batch_size, "batch_size", 1)
     if verbose not in ("auto", 0, 1, 2):

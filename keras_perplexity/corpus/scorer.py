@@ -1,5 +1,6 @@
 """Runs a model on a batch of windows, and returns the loss at each scored position."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,8 +23,12 @@ class Scorer:
         self, model: Model, head: Model | None, from_logits: bool, context_length: int
     ) -> None:
         self._model, self._head, self._from_logits = model, head, from_logits
-        self._call = backend.predictor(model) if isinstance(model, keras.Model) else model
-        spec = getattr(model, "input", None) if isinstance(model, keras.Model) else None
+        self._call, spec = model, None
+        if isinstance(model, keras.Model):
+            compiles = model.built and model.jit_compile and not model.run_eagerly
+            eager = functools.partial(model, training=False)
+            self._call = backend.predictor(model) if compiles else eager
+            spec = getattr(model, "input", None)
         self._takes_mask = isinstance(spec, Mapping) and set(spec) == {"token_ids", "padding_mask"}
         self.fixed_length = None if spec is None else keras.tree.flatten(spec)[0].shape[1]
         if context_length > (self.fixed_length or context_length):
@@ -54,7 +59,7 @@ class Scorer:
                 rows = take(hidden, block)
                 losses.flat[block] = self._score(batch.targets.flat[block], self._apply_head(rows))
             except BadValueError as error:
-                error.position = divmod(int(block[error.position[0]]), losses.shape[-1])
+                error.position = np.argwhere(batch.scored)[start + error.position[0]].tolist()
                 raise
         return losses
 
