@@ -128,7 +128,7 @@ def stream():
         "work": "first call, 8x256x50257",
         "ms": {"ours": once(ours.update, tensor(labels), scores)},
     }
-    for size, width, lengths in [(4, 1000, range(20, 60)), (4, 50_257, range(160, 190))]:
+    for size, width, lengths in [(4, 1000, range(20, 50)), (8, 50_257, range(170, 190))]:
         row = {"work": f"{len(lengths)} lengths from {size}x{lengths[0]}x{width}", "ms": {}}
         logits = rng.standard_normal((size, lengths[-1], width), dtype="float32")
         for name, kind in METRICS.items():

@@ -52,7 +52,8 @@ class _NatsPerUnit(keras.metrics.Metric):
         self.mask_token_id = _arguments.token_ids(mask_token_id)
         # `add_variable` would let a mixed-precision layer read the state in 16 bits.
         self._state = keras.Variable(
-            np.zeros((2, 2 + len(_faults.CAUSES)), self._precision),
+            lambda shape, dtype: np.zeros(shape, dtype),
+            shape=(2, 2 + len(_faults.CAUSES)),
             dtype=self._precision,
             trainable=False,
             autocast=False,
@@ -85,7 +86,9 @@ class _NatsPerUnit(keras.metrics.Metric):
         self._state.assign(state)
 
     def _read(self) -> Array:
-        return as_array(self._state, "state")
+        state = as_array(self._state, "state")
+        # Keras's NumPy backend narrows a variable's first value.
+        return state if backend.is_tensor(state) else cast(state, self._precision)
 
     @entry_point
     def result(self) -> Array:

@@ -19,6 +19,7 @@ from helpers import (
     run,
     softmax,
     tensor,
+    update,
 )
 
 from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
@@ -107,7 +108,7 @@ def test_numpy_input_is_not_copied():
 @only("jax", "tensorflow")
 def test_only_the_first_few_large_shapes_are_compiled(monkeypatch):
     monkeypatch.setattr(compiling, "_MIN_CPU_VALUES", 100)
-    monkeypatch.setattr(compiling, "_MAX_SHAPES", 2)
+    monkeypatch.setattr(compiling, "_MAX_CPU_SHAPES", 2)
     monkeypatch.setattr(compiling, "_compiled", set())
     for length in range(1, 9):
         labels, logits = batch((3, length))
@@ -159,6 +160,22 @@ def test_loss_and_metric_share_one_pass_on_tensorflow(training):
 
     both = exponentials(lambda x, y: (function(x, y), metric.update_state(y, x)))
     assert both == exponentials(function) > 0
+
+
+@only("tensorflow")
+@pytest.mark.parametrize("mode", ["eager", "eager past the limit", "graph", "unknown sizes"])
+def test_tensorflows_accelerator_path(mode, monkeypatch):
+    for package in ("_backends", "_kernels"):
+        monkeypatch.setattr(f"keras_perplexity.{package}.tensorflow.is_on_cpu", lambda _: False)
+    monkeypatch.setattr(compiling, "_compiled", set(range(99 if "limit" in mode else 0)))
+    mode = mode.removesuffix(" past the limit")
+    labels, logits = batch()
+    logits[0, 0, labels[0, 0]] = -200
+    metric = update(mode, Perplexity(True), labels, logits)
+    assert_close(metric.result(), oracle.perplexity(labels, logits), rtol=4e-6)
+    loss = TokenCrossentropy(reduction="sum")
+    result = run(mode, grad(lambda x, y: loss(y, x)), logits, labels)
+    assert_close(result, oracle.gradient(labels, logits, 1), atol=1e-7)
 
 
 @only("jax")

@@ -1,17 +1,20 @@
 """The kernel as a loop over cache-sized blocks in one buffer, for NumPy and eager torch."""
 
-import concurrent.futures
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from keras_perplexity._arrays import to_numpy
 from keras_perplexity._backends import Array
 from keras_perplexity._kernels.formula import LOWEST, OVERFLOW
 
 Index = tuple[Any, ...]
+
+_BUFFER_VALUES = 2**22  # For all threads together.
 
 
 def blocks(shape: tuple[int, ...], size: int) -> Iterator[Index]:
@@ -66,8 +69,7 @@ class Loop:
 
         self.sweep(first_pass if from_logits else probability_sum, scores, wanted, rows.dtype)
         if from_logits and (overflowed := total > OVERFLOW).any():
-            overflowed = np.array(overflowed.tolist()) & wanted
-            self.sweep(second_pass, scores, overflowed, rows.dtype)
+            self.sweep(second_pass, scores, to_numpy(overflowed) & wanted, rows.dtype)
         return rows
 
     def exp(self, block: Array, shift: Array, out: Array) -> Array:
@@ -95,11 +97,11 @@ class Loop:
                 visit(index, block, buffer)
 
         indices = _wanted_blocks(wanted, width, self.block_size)
-        threads = min(self.threads, len(indices) // 2, 2**22 // max(capacity, 1))
+        threads = min(self.threads, len(indices) // 2, _BUFFER_VALUES // max(capacity, 1))
         if threads <= 1:
             work(indices)
             return
-        with concurrent.futures.ThreadPoolExecutor(threads - 1, "", np.seterr, ("ignore",)) as pool:
+        with ThreadPoolExecutor(threads - 1, initializer=lambda: np.seterr(all="ignore")) as pool:
             helpers = [pool.submit(work, indices[i::threads]) for i in range(1, threads)]
             work(indices[::threads])
             for helper in helpers:

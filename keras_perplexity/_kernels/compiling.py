@@ -5,8 +5,8 @@ from collections.abc import Hashable
 
 from keras_perplexity._backends import Array
 
-_MAX_SHAPES = 8
-_MIN_CPU_VALUES = 2**25
+_MAX_CPU_SHAPES, _MAX_ACCELERATOR_SHAPES = 4, 32
+_MIN_CPU_VALUES = 2**26  # Below this NumPy is nearly as fast.
 _compiled: set[Hashable] = set()
 
 
@@ -19,6 +19,6 @@ def worth_compiling(scores: Array, on_cpu: bool) -> bool:
     shape = tuple(scores.shape)
     if on_cpu and math.prod(shape) < _MIN_CPU_VALUES:
         return False
-    if len(_compiled) < _MAX_SHAPES:
+    if len(_compiled) < (_MAX_CPU_SHAPES if on_cpu else _MAX_ACCELERATOR_SHAPES):
         _compiled.add(shape)
     return shape in _compiled

@@ -53,10 +53,7 @@ def one_pass(
 
 
 def _reduce(scores: Array, target: Array, shift: Array, from_logits: bool, add: Sum) -> Array:
-    if from_logits:
-        terms = xp.exp(scores - shift)
-    else:
-        terms = xp.where(scores < 0, -math.inf, scores)
+    terms = xp.exp(scores - shift) if from_logits else xp.where(scores < 0, -math.inf, scores)
     return xp.stack([target, shift[..., 0], add(terms)])
 
 

@@ -10,7 +10,7 @@ from keras_perplexity._backends.tensorflow import is_on_cpu
 from keras_perplexity._kernels import formula, portable
 from keras_perplexity._kernels.compiling import worth_compiling
 
-_BLOCK_SIZE = 2**19
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**19, 2**22
 
 
 def reduce_rows(
@@ -23,12 +23,15 @@ def reduce_rows(
         fused = scores.shape.is_fully_defined() or not on_cpu
 
     def forward(scores: Array) -> Array:
+        if fused and on_cpu:
+            return _fused_in_blocks(scores, labels, from_logits, dtype, _CPU_BLOCK)
         if fused:
-            return _fused_reduce(scores, labels, wanted, from_logits, dtype, on_cpu)
+            return _fused_at_once(scores, labels, wanted, from_logits, dtype)
         if on_cpu and tf.executing_eagerly():
             arrays = np.asarray(scores), np.asarray(labels), np.asarray(wanted)
             return portable.reduce_rows(*arrays, from_logits, dtype)
-        return _reduce(scores, labels, wanted, from_logits, dtype, True)
+        size = _CPU_BLOCK if on_cpu else _ACCELERATOR_BLOCK
+        return _in_blocks(scores, labels, from_logits, dtype, size)
 
     @tf.custom_gradient
     def differentiable(scores: Array) -> tuple[Array, Callable[[Array], Array]]:
@@ -39,20 +42,16 @@ def reduce_rows(
     return forward(scores) if isinstance(labels, np.ndarray) else differentiable(scores)
 
 
-def _reduce(
-    scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str, in_blocks: bool
-) -> Array:
-    if in_blocks:
-        return _in_blocks(scores, labels, from_logits, dtype)
+def _at_once(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str) -> Array:
     target = tf.cast(tf.gather(scores, labels, batch_dims=labels.shape.rank), dtype)
     return formula.one_pass(lambda: tf.cast(scores, dtype), target, wanted, from_logits, tf.cond)
 
 
-def _in_blocks(scores: Array, labels: Array, from_logits: bool, dtype: str) -> Array:
+def _in_blocks(scores: Array, labels: Array, from_logits: bool, dtype: str, size: int) -> Array:
     *shape, width = backend.shape(scores)
     flat, labels = tf.reshape(scores, [-1, width]), tf.reshape(labels, [-1])
     (count,) = backend.shape(labels)
-    step = tf.minimum(count, tf.maximum(1, _BLOCK_SIZE // width))
+    step = tf.minimum(count, tf.maximum(1, size // width))
     blocks = tf.maximum(1, -(-count // tf.maximum(step, 1)))
 
     def body(i: Array, out: tf.TensorArray) -> tuple[Array, tf.TensorArray]:
@@ -86,5 +85,6 @@ def _gradient(
     return tf.cast(gradient, scores.dtype)
 
 
-_fused_reduce = tf.function(_reduce, jit_compile=True, autograph=False)
+_fused_at_once = tf.function(_at_once, jit_compile=True, autograph=False)
+_fused_in_blocks = tf.function(_in_blocks, jit_compile=True, autograph=False)
 _fused_gradient = tf.function(_gradient, jit_compile=True, autograph=False)
