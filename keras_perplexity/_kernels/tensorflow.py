@@ -10,7 +10,7 @@ from keras_perplexity._backends.tensorflow import is_on_cpu
 from keras_perplexity._kernels import formula, portable
 from keras_perplexity._kernels.compiling import worth_compiling
 
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**19, 2**22
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**20, 2**22
 
 
 def reduce_rows(
