@@ -64,13 +64,11 @@ def against_loops():
             tokens += count
         return math.exp(nats / tokens)
 
-    cuts = np.cumsum(rng.integers(4, 60, size=400))
-    short = ids.tensor_split(cuts[cuts < len(ids) - 2].tolist())
     sliding = [(ids[i : i + 1024], 512 if i else 1) for i in range(0, len(ids) - 512, 512)]
-    cases = {
-        "8,192 tokens, stride 512": (ids, sliding),
-        f"{len(short)} documents of 4 to 59 tokens": (short, [(d, 1) for d in short]),
-    }
+    cases = {"8,192 tokens, stride 512": (ids, sliding)}
+    for longest in (59, 29):
+        short = ids.tensor_split(np.cumsum(rng.integers(4, longest + 1, size=200)).tolist())[:-1]
+        cases[f"200 documents of 4 to {longest} tokens"] = short, [(d, 1) for d in short]
     for work, (documents, windows) in cases.items():
         # The loop feeds 1,024 tokens and predicts from 1,023, so this scores the same.
         ours = functools.partial(evaluate, documents=documents, context_length=1023, stride=512)
@@ -83,8 +81,8 @@ def against_loops():
         assert max(figures) / min(figures) < 1 + 1e-5, figures
         times = race(functions, rounds=2)
         for variant in ("", ", `head`"):
-            times["ours"] = times[variant]
-            yield {"work": f"distilgpt2, {work}{variant}", "ms": times}
+            pair = {"ours": times[variant], "loop": times["loop"]}
+            yield {"work": f"distilgpt2, {work}{variant}", "ms": pair}
 
 
 def rows():

@@ -59,9 +59,19 @@ def extra_memory(function, *args):
         before = framework.cuda.memory_allocated()
         wait(function(*args))
         return (framework.cuda.max_memory_allocated() - before) / 2**20
-    if ON_GPU:  # JAX's peak cannot be reset, so ask the compiler.
+    if ON_GPU and BACKEND == "jax":  # Its peak cannot be reset, so ask the compiler.
         program = getattr(function, "program", None)
         return program and program(*args).compile().memory_analysis().temp_size_in_bytes / 2**20
+    if BACKEND == "tensorflow":  # Its allocator reuses memory that the system sees as held.
+        config, device = framework.config.experimental, "GPU:0" if ON_GPU else "CPU:0"
+        config.reset_memory_stats(device)
+        before = config.get_memory_info(device)["current"]
+        host = _extra_resident(function, *args) or 0
+        return max(host, (config.get_memory_info(device)["peak"] - before) / 2**20)
+    return _extra_resident(function, *args)
+
+
+def _extra_resident(function, *args):
     if sys.platform != "linux":
         return None
     with contextlib.suppress(OSError):

@@ -93,20 +93,21 @@ def steps():
     size, length = (8, 1024) if ON_GPU else (8, 256)
     x, y = rng.integers(width, size=(2, batches * size, length), dtype="int32")
 
-    def model(loss, metric, jit_compile):
-        layers = [keras.layers.Embedding(width, 32), keras.layers.Dense(width)]
+    def model(loss, metric, jit_compile, bias):
+        layers = [keras.layers.Embedding(width, 32), keras.layers.Dense(width, use_bias=bias)]
         network = keras.Sequential([keras.Input((length,), dtype="int32"), *layers])
         metrics = [METRICS[metric](from_logits=True)] if metric else None
         network.compile("sgd", loss, metrics=metrics, jit_compile=jit_compile)
         return network
 
     theirs = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    for jit_compile in [True] if BACKEND == "jax" else [False, True]:
+    # JAX always compiles. There a bias costs a copy of the logits, so both kinds are shown.
+    for options in [(True, True), (True, False) if BACKEND == "jax" else (False, True)]:
         models = {
-            "ours": model(keras_perplexity.TokenCrossentropy(), "ours", jit_compile),
-            "KerasHub": model(theirs, "KerasHub", jit_compile),
-            "Keras's loss": model(theirs, None, jit_compile),
-            "Keras's loss, our metric": model(theirs, "ours", jit_compile),
+            "ours": model(keras_perplexity.TokenCrossentropy(), "ours", *options),
+            "KerasHub": model(theirs, "KerasHub", *options),
+            "Keras's loss": model(theirs, None, *options),
+            "Keras's loss, our metric": model(theirs, "ours", *options),
         }
         for method in ("evaluate", "fit"):
             if BACKEND == "torch":
@@ -116,8 +117,8 @@ def steps():
             functions = {
                 n: lambda f=f: f(x, y, batch_size=size, verbose=0) for n, f in calls.items()
             }
-            times = {name: ms / batches for name, ms in race(functions, rounds=3).items()}
-            yield {"step": method, "jit_compile": jit_compile, "ms": times}
+            times = {name: ms / batches for name, ms in race(functions, rounds=4).items()}
+            yield {"step": method, "jit_compile": options[0], "bias": options[1], "ms": times}
 
 
 def stream():

@@ -62,7 +62,7 @@ def steps(row):
     alone, added = row["ms"].get("Keras's loss"), row["ms"].get("Keras's loss, our metric")
     return {
         "Backend": row["backend"],
-        "Step": row["step"],
+        "Step": row["step"] + ("" if row["bias"] else ", no bias"),
         "`jit_compile`": row["jit_compile"],
         **against_keras_hub(row["ms"]),
         "Keras's loss alone": ms(alone),

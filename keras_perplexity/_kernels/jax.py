@@ -33,7 +33,7 @@ def _reduce(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtyp
 
     # A loop over rows would gather sharded logits onto each device.
     may_be_sharded = jax.default_backend() == "cpu" and jax.device_count() > 1
-    if may_be_sharded or scores.size <= _BLOCK_SIZE:
+    if may_be_sharded or scores.size <= max(_BLOCK_SIZE, scores.shape[-1]):
         return at_once()
     in_blocks = functools.partial(_in_blocks, scores, labels, from_logits, dtype)
     return lax.platform_dependent(cpu=in_blocks, default=at_once)

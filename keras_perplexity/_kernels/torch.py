@@ -35,8 +35,8 @@ def _forward(scores: Array, labels: Array, wanted: Array, from_logits: bool, dty
     if backend.is_concrete(scores):
         return _eager(scores, labels, wanted, from_logits, dtype)
     # The compiler fuses the formula with the model's last step, and a loss with a metric.
-    # In 16 bits its code is half as fast as the eager kernel.
-    if scores.element_size() < 4:
+    # In 16 bits its code is half as fast as the eager kernel, but for a plain sum on a GPU.
+    if scores.element_size() < 4 and (from_logits or scores.is_cpu):
         return _operator(scores, labels, wanted, from_logits, dtype)
     scores = backend.cast(scores, dtype)
     return formula.two_passes(scores, _target(scores, labels), from_logits, _sum)
