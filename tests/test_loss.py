@@ -5,10 +5,12 @@ import numpy as np
 import oracle
 import pytest
 from helpers import (
+    BACKEND,
     array,
     assert_close,
     batch,
     every_mode,
+    framework,
     grad,
     gradient,
     language_model,
@@ -84,7 +86,8 @@ def test_gradient_of_a_hopeless_token(mode, own):
 def test_gradient_of_probabilities(mode):
     labels, logits = batch()
     p = 2 * softmax(logits)
-    result = gradient(mode, lambda p, y: keras.ops.sum(token_nll(y, p)), p, labels)
+    total = framework.sum if BACKEND == "torch" else keras.ops.sum
+    result = gradient(mode, lambda p, y: total(token_nll(y, p)), p, labels)
     assert_close(result, 0.5 - np.eye(11)[labels] / p, rtol=1e-5, atol=1e-6)
 
 

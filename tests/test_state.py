@@ -51,7 +51,8 @@ def test_small_batches_still_count_after_billions_of_tokens(mode):
     metric.update_state([0], [[1.0, 0.0]], sample_weight=2.0**32)
 
     def steps(state, labels, p):
-        state = keras.ops.reshape(state, metric.variables[0].shape)
+        if mode == "unknown sizes":
+            state.set_shape(metric.variables[0].shape)
         for _ in range(3):
             (state,) = metric.stateless_update_state([state], labels, p)
         return state

@@ -133,6 +133,7 @@ def test_a_diverged_model_keeps_training():
 
 
 @only("jax", "tensorflow")
+@pytest.mark.filterwarnings("ignore:__array__ implementation")  # From within Keras 3.12.
 def test_evaluate_names_the_cause_of_nan():
     model = language_model()
     model.compile(loss=keras_loss(), metrics=[Perplexity()])

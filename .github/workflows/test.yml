@@ -15,13 +15,12 @@ jobs:
     strategy:
       matrix:
         python: ["3.11", "3.13"]
-    env:
-      # The CPU build of torch is several gigabytes smaller.
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
           cache: pip
+      - name: Make room for two installs of torch
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: bash .ci/run
