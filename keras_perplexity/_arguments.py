@@ -8,16 +8,14 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-from keras_perplexity._arrays import as_array, dtype_name, to_numpy
+from keras_perplexity._arrays import as_array, dtype_name, is_scalar, to_numpy, unbox
 
 MaskTokenId: TypeAlias = int | Iterable[int] | None
 
 
 def integer(value: Any, name: str, low: int, high: int | None = None) -> int:
     """Return `value` as an int, or raise unless it is an integer from `low` to `high`."""
-    number = value
-    if hasattr(value, "shape") and not tuple(value.shape):
-        number = to_numpy(as_array(value, name)).item()
+    number = unbox(value)
     if (
         not isinstance(number, numbers.Integral)
         or isinstance(number, bool)
@@ -34,8 +32,8 @@ def token_ids(mask_token_id: Any) -> int | tuple[int, ...] | None:
     if mask_token_id is None:
         return None
     limit = 2**31 - 2
-    is_scalar = hasattr(mask_token_id, "shape") and not tuple(mask_token_id.shape)
-    if is_scalar or not isinstance(mask_token_id, Iterable) or isinstance(mask_token_id, str):
+    several = isinstance(mask_token_id, Iterable) and not isinstance(mask_token_id, str)
+    if is_scalar(mask_token_id) or not several:
         return integer(mask_token_id, "mask_token_id", -limit, limit)
     return tuple(integer(i, "mask_token_id", -limit, limit) for i in mask_token_id)
 

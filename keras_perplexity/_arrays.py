@@ -53,6 +53,16 @@ def as_array(x: Any, name: str) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
+def is_scalar(x: Any) -> bool:
+    """Whether `x` is an array or a tensor without axes."""
+    return hasattr(x, "shape") and not tuple(x.shape)
+
+
+def unbox(x: Any) -> Any:
+    """Turn a scalar tensor, such as a line from `tf.data`, into a Python value."""
+    return np.asarray(x.item() if hasattr(x, "item") else x).item() if is_scalar(x) else x
+
+
 _numpy_name = functools.cache(lambda dtype: dtype.name)  # NumPy works it out each time.
 
 

@@ -8,13 +8,15 @@ from keras_perplexity._arrays import is_building, to_numpy
 from keras_perplexity._backends import Array
 from keras_perplexity._inputs import Batch
 
+NEGATIVE_PROBABILITY = (
+    "{} holds a negative value, so it is not a probability. For logits, pass `from_logits=True`."
+)
 CAUSES = (
     "`y_true` holds a label that is not a whole number from 0 to the vocabulary size "
     "minus 1 (or is too large to be exact in its float type). If it marks padding, pass it "
     "as `mask_token_id`.",
     "`sample_weight` holds a negative, infinite or NaN weight.",
-    "`y_pred` holds a negative value, so it is not a probability. For logits, pass "
-    "`from_logits=True`.",
+    NEGATIVE_PROBABILITY.format("`y_pred`"),
 )
 
 

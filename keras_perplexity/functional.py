@@ -87,7 +87,7 @@ def distribution_perplexity(p: Any, from_logits: bool = False, axis: int = -1) -
         negative = xp.any(x < 0)
         if backend.is_concrete(negative) and negative:
             raise ValueError(
-                f"{_faults.CAUSES[-1].replace('y_pred', 'p')} Received: {to_numpy(x).min()}."
+                f"{_faults.NEGATIVE_PROBABILITY.format('`p`')} Received: {to_numpy(x).min()}."
             )
         x = xp.where(x < 0, math.nan, x)
         x = x / xp.amax(x, axis=axis, keepdims=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_perplexity._arrays import as_array, dtype_name, is_float, to_numpy
+from keras_perplexity._arrays import as_array, dtype_name, is_float, to_numpy, unbox
 from keras_perplexity._inputs import to_ids
 from keras_perplexity.corpus.windows import Protocol
 
@@ -35,15 +35,9 @@ def as_corpus(documents: Any) -> tuple[Iterable[Any], int | None]:
     iterator = iter(documents)
     first = list(itertools.islice(iterator, 1))
     every = itertools.chain(first, iterator)
-    if first and isinstance(_unbox(first[0]), numbers.Number):
+    if first and isinstance(unbox(first[0]), numbers.Number):
         return [documents if isinstance(documents, Sized) else list(every)], 1
     return every, count
-
-
-def _unbox(x: Any) -> Any:
-    """Turn a scalar tensor, such as a line from `tf.data`, into a Python value."""
-    is_scalar = hasattr(x, "shape") and not tuple(x.shape)
-    return np.asarray(x.item() if hasattr(x, "item") else x).item() if is_scalar else x
 
 
 def read(
@@ -52,7 +46,7 @@ def read(
     keys = None
     for index, given in enumerate(documents):
         try:
-            document = _read_one(_unbox(given), tokenizer, protocol)
+            document = _read_one(unbox(given), tokenizer, protocol)
             keys = keys or document.facts.keys()
             if keys != document.facts.keys():
                 raise ValueError("A corpus must be all text or all ids, but this one has both.")

@@ -12,7 +12,7 @@ import numpy as np
 from keras_perplexity._arguments import integer
 from keras_perplexity._arrays import entry_point
 from keras_perplexity._backends import backend
-from keras_perplexity._faults import CAUSES, BadValueError
+from keras_perplexity._faults import NEGATIVE_PROBABILITY, BadValueError
 from keras_perplexity.corpus import documents as reading
 from keras_perplexity.corpus import windows
 from keras_perplexity.corpus.figures import exp
@@ -89,7 +89,7 @@ def evaluate_corpus(
                 losses = scorer.losses(batch)
             except BadValueError as error:  # Ids were checked, so it is the predictions.
                 document = ledger.columns["window_document"][batch.numbers[error.position[0]]]
-                cause = CAUSES[-1].replace("`y_pred`", "The model's output")
+                cause = NEGATIVE_PROBABILITY.format("The model's output")
                 raise ValueError(f"Document {document}: {cause}") from None
             ledger.add(batch, losses)
             progress.advance(batch, losses, ledger.expected_windows(count))
