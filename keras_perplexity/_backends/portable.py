@@ -4,6 +4,7 @@ Such a backend (Keras's NumPy backend, for one) is eager, so all its work runs i
 """
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -12,6 +13,8 @@ import numpy as np
 
 Array: TypeAlias = Any
 """A NumPy array or a tensor of the active backend."""
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
 class _MaskProbe(keras.layers.Layer):
@@ -51,6 +54,10 @@ class Backend:
     def prefers_numpy(self, scores: Array) -> bool:
         """Whether the per-token work for these scores is quicker on the host."""
         return True
+
+    def threads(self) -> int:
+        """How many threads one call may keep busy."""
+        return _CORES or 1
 
     def fused(self, function: Callable[..., Any], static: tuple[Any, ...], *tensors: Any) -> Any:
         """Return `function(*static, *tensors)`, as one program if single steps are slow.

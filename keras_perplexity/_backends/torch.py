@@ -30,6 +30,9 @@ class TorchBackend(Backend):
         # A few small transfers cost less than fifty launches, unless the kernel hides those.
         return scores.numel() <= min(2**25, 2**14 * scores.shape[-1])
 
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
     def tracks_gradient(self, x: Array) -> bool:
         return self.is_tensor(x) and x.requires_grad and torch.is_grad_enabled()
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from keras_perplexity._arrays import to_numpy
 from keras_perplexity._backends import Array
 from keras_perplexity._kernels.formula import LOWEST, OVERFLOW
+from keras_perplexity._kernels.threads import share
 
 Index = tuple[Any, ...]
 
@@ -46,11 +46,18 @@ class Loop:
     xp: Any
     exp_in_place: Callable[[Array], Array]
     block_size: int
-    threads: int = 1
+    threaded: bool = False
 
     def reduce_rows(
-        self, scores: Array, target: Array, wanted: np.ndarray, from_logits: bool, dtype: str
+        self,
+        scores: Array,
+        target: Array,
+        wanted: np.ndarray,
+        from_logits: bool,
+        dtype: str,
+        first_pass: Callable[[Array, Array, np.ndarray, bool], Array] | None = None,
     ) -> Array:
+        """Run the kernel. `first_pass` is a faster way to the totals of the wanted rows."""
         xp = self.xp
         rows = xp.zeros((3, *target.shape), dtype=getattr(xp, dtype), device=target.device)
         rows[:2] = target
@@ -60,14 +67,17 @@ class Loop:
         def probability_sum(index: Index, block: Array, _: Array) -> None:
             total[index] = xp.where(xp.amin(block, -1) < 0, -math.inf, block.sum(-1))
 
-        def first_pass(index: Index, block: Array, buffer: Array) -> None:
+        def exp_sum(index: Index, block: Array, buffer: Array) -> None:
             total[index] = self.exp(block, shift[index], buffer).sum(-1)
 
         def second_pass(index: Index, block: Array, buffer: Array) -> None:
             shift[index] = xp.amax(block, -1)
-            first_pass(index, block, buffer)
+            exp_sum(index, block, buffer)
 
-        self.sweep(first_pass if from_logits else probability_sum, scores, wanted, rows.dtype)
+        if first_pass:
+            total[wanted] = first_pass(scores, shift, wanted, from_logits)
+        else:
+            self.sweep(exp_sum if from_logits else probability_sum, scores, wanted, rows.dtype)
         if from_logits and (overflowed := total > OVERFLOW).any():
             self.sweep(second_pass, scores, to_numpy(overflowed) & wanted, rows.dtype)
         return rows
@@ -86,7 +96,7 @@ class Loop:
         width = scores.shape[-1]
         capacity = min(max(self.block_size, width), wanted.size * width)
 
-        def work(indices: list[Index]) -> None:
+        def work(indices: Iterator[Index]) -> None:
             memory = self.xp.empty(capacity, dtype=dtype, device=scores.device)
             for index in indices:
                 block = scores[index]
@@ -97,12 +107,4 @@ class Loop:
                 visit(index, block, buffer)
 
         indices = _wanted_blocks(wanted, width, self.block_size)
-        threads = min(self.threads, len(indices) // 2, _BUFFER_VALUES // max(capacity, 1))
-        if threads <= 1:
-            work(indices)
-            return
-        with ThreadPoolExecutor(threads - 1, initializer=lambda: np.seterr(all="ignore")) as pool:
-            helpers = [pool.submit(work, indices[i::threads]) for i in range(1, threads)]
-            work(indices[::threads])
-            for helper in helpers:
-                helper.result()
+        share(work, indices, _BUFFER_VALUES // max(capacity, 1) if self.threaded else 1)

@@ -19,7 +19,7 @@ def reduce_rows(
 ) -> Array:
     if not isinstance(labels, np.ndarray):
         return _differentiable(scores, labels, wanted, from_logits, dtype)
-    if not worth_compiling(scores, on_cpu=True):
+    if portable.uses_numba(scores, dtype) or not worth_compiling(scores, on_cpu=True):
         return portable.reduce_rows(np.asarray(scores), labels, wanted, from_logits, dtype)
     with jax.ensure_compile_time_eval():  # The inputs may be constants of a user's trace.
         return _reduce(scores, labels, wanted, from_logits, dtype)

@@ -23,13 +23,13 @@ def reduce_rows(
         fused = scores.shape.is_fully_defined() or not on_cpu
 
     def forward(scores: Array) -> Array:
+        if on_cpu and tf.executing_eagerly() and (not fused or portable.uses_numba(scores, dtype)):
+            arrays = np.asarray(scores), np.asarray(labels), np.asarray(wanted)
+            return portable.reduce_rows(*arrays, from_logits, dtype)
         if fused and on_cpu:
             return _fused_in_blocks(scores, labels, from_logits, dtype, _CPU_BLOCK)
         if fused:
             return _fused_at_once(scores, labels, wanted, from_logits, dtype)
-        if on_cpu and tf.executing_eagerly():
-            arrays = np.asarray(scores), np.asarray(labels), np.asarray(wanted)
-            return portable.reduce_rows(*arrays, from_logits, dtype)
         size = _CPU_BLOCK if on_cpu else _ACCELERATOR_BLOCK
         return _in_blocks(scores, labels, from_logits, dtype, size)
 

@@ -1,4 +1,4 @@
-"""The kernel on PyTorch: Triton on CUDA, and a loop over blocks elsewhere."""
+"""The kernel on PyTorch: Triton on CUDA, Numba on a CPU, and otherwise a loop over blocks."""
 
 import importlib
 import importlib.util
@@ -36,7 +36,8 @@ def _forward(scores: Array, labels: Array, wanted: Array, from_logits: bool, dty
         return _eager(scores, labels, wanted, from_logits, dtype)
     # The compiler fuses the formula with the model's last step, and a loss with a metric.
     # In 16 bits its code is half as fast as the eager kernel, but for a plain sum on a GPU.
-    if scores.element_size() < 4 and (from_logits or scores.is_cpu):
+    slow_in_16_bits = scores.element_size() < 4 and (from_logits or scores.is_cpu)
+    if slow_in_16_bits or (scores.is_cpu and portable.suits_numba(scores, dtype)):
         return _operator(scores, labels, wanted, from_logits, dtype)
     scores = backend.cast(scores, dtype)
     return formula.two_passes(scores, _target(scores, labels), from_logits, _sum)
@@ -49,6 +50,9 @@ def _sum(terms: Array) -> Array:
 
 
 def _eager(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str) -> Array:
+    if scores.is_cpu and portable.uses_numba(scores, dtype):
+        arrays = to_numpy(scores), to_numpy(labels), to_numpy(wanted)
+        return torch.from_numpy(portable.reduce_rows(*arrays, from_logits, dtype))
     rows = _try_triton("reduce_rows", scores, labels, wanted, from_logits, dtype)
     if rows is not None:
         return rows
