@@ -3,10 +3,22 @@
 import os
 import shutil
 
+import pytest
+
 os.environ.setdefault("KERAS_BACKEND", "jax")
 HAS_GPU = bool(shutil.which("nvidia-smi"))
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(params=["numba", "no numba"])
+def both_installs(request, monkeypatch):
+    """Run a test as with the `fast` extra, whatever the size of its input, and as without."""
+    module = "keras_perplexity._kernels.portable"
+    if request.param == "numba":
+        monkeypatch.setattr(f"{module}._MIN_NUMBA_VALUES", 1)
+    else:
+        monkeypatch.setattr(f"{module}._has_numba", False)
 
 
 def pytest_addoption(parser):

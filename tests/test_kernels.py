@@ -1,6 +1,7 @@
 """Inputs large or extreme enough to reach every path of the kernels."""
 
 import math
+import re
 import tracemalloc
 
 import numpy as np
@@ -26,7 +27,10 @@ from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
 from keras_perplexity._kernels import compiling
 from keras_perplexity._kernels.blocked import blocks
 
+both_installs = pytest.mark.usefixtures("both_installs")
 
+
+@both_installs
 @every_mode
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("case", ["logits", "probabilities", "overflow", "mostly masked"])
@@ -44,6 +48,7 @@ def test_many_blocks(mode, dtype, case):
     assert_close(losses, oracle.nll(labels, scores, from_logits, labels >= 0), atol=5e-6)
 
 
+@both_installs
 @pytest.mark.parametrize("mode", ["eager", *COMPILED, *["inductor"] * (BACKEND == "torch")])
 def test_extreme_rows(mode):
     inf, nan = math.inf, math.nan
@@ -61,12 +66,13 @@ def test_extreme_rows(mode):
         ([0, nan, 200], nan),
     ]
     rows, expected = zip(*cases, strict=True)
-    logits = np.pad(rows, [(0, 0), (0, 20_000)], constant_values=-inf)
+    logits = np.pad(rows, [(0, 0), (0, 50_000)], constant_values=-inf)
     labels = np.zeros(len(cases), "int32")
     losses = run(mode, lambda y, x: token_nll(y, x, True), labels, np.float32(logits))
     assert_close(losses, expected)
 
 
+@both_installs
 @pytest.mark.parametrize("form", [np.array, tensor])
 @pytest.mark.parametrize("index", [np.s_[:, :-1], np.s_[::2, 1:, ::3], np.s_[:, :, :-5]])
 def test_strided_views_are_read_and_left_unchanged(form, index):
@@ -78,6 +84,7 @@ def test_strided_views_are_read_and_left_unchanged(form, index):
     assert (array(held) == logits).all()
 
 
+@both_installs
 def test_one_row_longer_than_a_block():
     labels, logits = batch((1,), 2**22 + 1)
     assert_close(token_nll(labels, tensor(logits), True), oracle.nll(labels, logits))
@@ -94,6 +101,7 @@ def test_blocks_cover_each_row_once(seed):
     assert (visits == 1).all()
 
 
+@both_installs
 def test_numpy_input_is_not_copied():
     logits = np.broadcast_to(np.zeros(2**16, "float16"), (8, 129, 2**16))[:, :-1]
     tracemalloc.start()
@@ -134,15 +142,13 @@ def test_loss_and_metric_share_one_pass_on_jax(training):
     loss, metric = TokenCrossentropy(0), Perplexity(True, 0)
     function = framework.value_and_grad(loss, 1) if training else loss
 
-    def loops(step):
+    def passes(step):
         program = framework.jit(step).lower(*batch((64,), 50_257)).compile().as_text()
-        return sum(
-            " while(" in line and "cond/branch_1" not in line for line in program.split("\n")
-        )
+        return len(re.findall(r"= \(s32.*\) reduce\(", program))
 
     state = metric.stateless_reset_state()
-    both = loops(lambda y, x: (function(y, x), metric.stateless_update_state(state, y, x)))
-    assert both == loops(lambda y, x: function(y, x)) > 0
+    both = passes(lambda y, x: (function(y, x), metric.stateless_update_state(state, y, x)))
+    assert both == passes(lambda y, x: function(y, x)) > 0
 
 
 @only("tensorflow")
@@ -190,8 +196,57 @@ def test_inside_shard_map():
 
 
 @only("torch")
+@both_installs
 def test_inductor_is_accurate_on_long_rows():
     labels, logits = batch((8,), 131_072)
     logits[np.arange(8), labels] = [-200, 0, 10, 14, 16, 18, 20, 24]
     losses = run("inductor", lambda y, x: token_nll(y, x, True), labels, logits)
     assert_close(losses, oracle.nll(labels, logits), atol=2e-6)
+
+
+@pytest.mark.cpu
+@only("jax")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("width", [32_000, 50_257])
+def test_a_bias_costs_no_copy_of_the_logits_on_jax(dtype, width):
+    loss, metric = TokenCrossentropy(), Perplexity(True)
+
+    def step(labels, product, bias):
+        logits = product + bias
+        state = metric.stateless_update_state(metric.stateless_reset_state(), labels, logits)
+        return loss(labels, logits), state
+
+    arguments = ((8, 256), "int32"), ((8, 256, width), dtype), ((width,), dtype)
+    program = framework.jit(step).lower(*(framework.ShapeDtypeStruct(*x) for x in arguments))
+    assert program.compile().memory_analysis().temp_size_in_bytes < 2**20
+
+
+@pytest.mark.cpu
+@only("torch")
+@pytest.mark.parametrize(
+    ("dtype", "training", "buffers"), [("bfloat16", False, 1), ("float32", True, 2)]
+)
+def test_inductor_stores_only_the_logits_and_their_gradient(dtype, training, buffers):
+    from torch._inductor.utils import run_and_get_code
+
+    loss, metric = TokenCrossentropy(), Perplexity(True)
+    labels, hidden = batch((3, 5), 7)
+    kernel, bias = batch((7,), 1001)[1], batch((), 1001)[1]
+    weights = [tensor(x.astype(dtype)).requires_grad_(training) for x in (hidden, kernel, bias)]
+
+    def forward(labels):
+        logits = weights[0] @ weights[1] + weights[2]
+        if training:  # As in Keras's `fit`, where the metrics come after the backward pass.
+            return loss(labels, logits), logits
+        return loss(labels, logits), metric(labels, logits)
+
+    def step():
+        value, _ = run("inductor", forward, labels)
+        if training:
+            value.backward()
+        return value
+
+    value, code = run_and_get_code(step)
+    expected = oracle.nll(labels, hidden @ kernel + bias).mean()
+    assert_close(value, expected, rtol=2e-6 if training else 2e-2)
+    assert len(re.findall(r"empty_strided_cpu\(\((15|3, 5), 1001\)", "".join(code))) == buffers

@@ -35,7 +35,6 @@ def one_pass(
     wanted: Array,
     from_logits: bool,
     cond: Callable[..., Any],
-    add: Sum = _sum,
 ) -> Array:
     """Reduce with the target as the shift, and start again if a wanted row overflows.
 
@@ -45,16 +44,20 @@ def one_pass(
     # A target of -inf must overflow, not give the NaN of `-inf - -inf`.
     lowest = LOWEST[dtype_name(target)]
     shift = xp.where(target < lowest, lowest, target)[..., None]
-    rows = _reduce(read(), target, shift, from_logits, add)
+    rows = _reduce(read(), target, shift, from_logits, _sum)
     if not from_logits:
         return rows
     overflowed = xp.any(wanted & (rows[2] > OVERFLOW))
-    return cond(overflowed, lambda: two_passes(read(), target, True, add), lambda: rows)
+    return cond(overflowed, lambda: two_passes(read(), target, True), lambda: rows)
 
 
 def _reduce(scores: Array, target: Array, shift: Array, from_logits: bool, add: Sum) -> Array:
-    terms = xp.exp(scores - shift) if from_logits else xp.where(scores < 0, -math.inf, scores)
-    return xp.stack([target, shift[..., 0], add(terms)])
+    return xp.stack([target, shift[..., 0], add(terms(scores, shift, from_logits))])
+
+
+def terms(scores: Array, shift: Array, from_logits: bool) -> Array:
+    """What a row's total adds up."""
+    return xp.exp(scores - shift) if from_logits else xp.where(scores < 0, -math.inf, scores)
 
 
 def gradient(

@@ -19,10 +19,12 @@ _RUN = 2048  # Values added in float32, before they join a float64 total.
 _TASK = 2**20  # Values that a thread takes at a time.
 
 # `2**f` for `|f| <= 1/2` is `1 + f * (C1 + f * (C2 + ...))`, to a relative 1e-7 (minimax).
-_C1, _C2, _C3, _C4, _C5 = np.float32([0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727])
+_C1, _C2, _C3, _C4, _C5 = map(
+    np.float32, (0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)
+)
 # Adding this rounds a float32 to a whole `n`, and leaves the exponent of `2**n` in its low bits.
 _ROUNDER = np.float32(1.5 * 2**23 + 127)
-_LOG2_E, _LIMIT = np.float32([math.log2(math.e), 127])
+_LOG2_E, _LIMIT = np.float32(math.log2(math.e)), np.float32(127)
 
 _helper = numba.njit(fastmath={"contract"}, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
@@ -81,7 +83,7 @@ def _kernel(dtype: str, from_logits: bool) -> Callable[..., None]:
                 # An unsigned index needs no check for counting from the end.
                 for i in range(np.uint64(start), np.uint64(min(start + _RUN, end))):
                     run += term(widen(memory[i]), shift)
-                total += run
+                total += float(run)
             totals[row] = total
 
     return kernel

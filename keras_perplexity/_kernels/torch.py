@@ -35,7 +35,8 @@ def _forward(scores: Array, labels: Array, wanted: Array, from_logits: bool, dty
     if backend.is_concrete(scores):
         return _eager(scores, labels, wanted, from_logits, dtype)
     # The compiler fuses the formula with the model's last step, and a loss with a metric.
-    # In 16 bits its code is half as fast as the eager kernel, but for a plain sum on a GPU.
+    # But Numba is three times as fast, and any eager kernel twice as fast in 16 bits,
+    # except for a plain sum on a GPU.
     slow_in_16_bits = scores.element_size() < 4 and (from_logits or scores.is_cpu)
     if slow_in_16_bits or (scores.is_cpu and portable.suits_numba(scores, dtype)):
         return _operator(scores, labels, wanted, from_logits, dtype)
@@ -82,17 +83,33 @@ def _try_triton(name: str, scores: Array, labels: Array, wanted: Array, *args: A
         return None
 
 
-@torch.library.custom_op("keras_perplexity::reduce_rows", mutates_args=())
+# Without the tag, the compiler gives each call a copy of logits that it has computed.
+@torch.library.custom_op(
+    "keras_perplexity::reduce_rows", mutates_args=(), tags=[torch.Tag.flexible_layout]
+)
 def _operator(
     scores: torch.Tensor, labels: torch.Tensor, wanted: torch.Tensor, from_logits: bool, dtype: str
 ) -> torch.Tensor:
     """The eager kernel, as one step of a compiled graph."""
-    return _eager(scores, labels, wanted, from_logits, dtype)
+    return backend.run(_eager, scores, labels, wanted, from_logits, dtype)
 
 
 @_operator.register_fake
 def _(scores: Array, labels: Array, wanted: Array, from_logits: bool, dtype: str) -> Array:
     return scores.new_empty((3, *labels.shape), dtype=getattr(torch, dtype))
+
+
+@torch.library.custom_op("keras_perplexity::stored", mutates_args=())
+def _stored(x: torch.Tensor) -> torch.Tensor:
+    """A copy that the compiler cannot see through.
+
+    Left to itself it writes the steps for each row into the expression for each logit,
+    finds that too long to fuse, and stores the gradient twice.
+    """
+    return x.clone()
+
+
+_stored.register_fake(lambda x: torch.empty_like(x))
 
 
 class _Differentiable(torch.autograd.Function):
@@ -114,6 +131,8 @@ class _Differentiable(torch.autograd.Function):
             if result is None:
                 result = _gradient_in_blocks(scores, labels, wanted, shift, upstream)
         else:
+            if scores.is_cpu and torch.compiler.is_compiling():
+                upstream = _stored(upstream)
             is_label = torch.arange(scores.shape[-1], device=scores.device) == labels[..., None]
             result = formula.gradient(scores, is_label, wanted, shift, upstream, ctx.from_logits)
         return result.to(scores.dtype), None, None, None, None
