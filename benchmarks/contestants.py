@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import keras
 import keras_hub
-from measure import BACKEND, framework
+from measure import BACKEND, ON_GPU, framework
 
 import keras_perplexity
+from keras_perplexity._kernels import portable
 
 METRICS = {"ours": keras_perplexity.Perplexity, "KerasHub": keras_hub.metrics.Perplexity}
 MASKED = 0
@@ -52,6 +54,16 @@ def compiled_metric(metric):
 
     update.program = lambda *args: step.program(state, *args)
     return Contestant(update, metric.stateless_result)
+
+
+def without_numba(function):
+    """Make `function` run as on an install without the `fast` extra."""
+
+    def call(*args):
+        with mock.patch.object(portable, "_has_numba", False):
+            return function(*args)
+
+    return call
 
 
 def mean_loss(function):
@@ -103,10 +115,15 @@ def lineup(from_logits, masked=False):
     if BACKEND == "torch":
         framework.compiler.reset()
     contestants = {}
+    options = {"from_logits": from_logits, "mask_token_id": MASKED if masked else None}
     for name, kind in METRICS.items():
-        options = {"from_logits": from_logits, "mask_token_id": MASKED if masked else None}
         contestants[name] = eager_metric(kind(**options))
         contestants[f"{name} compiled"] = compiled_metric(kind(**options))
+    if not ON_GPU:  # XLA's code is the same with and without Numba.
+        modes = {"ours": eager_metric, "ours compiled": compiled_metric}
+        for name in list(modes)[: 2 if BACKEND == "torch" else 1]:
+            update, perplexity = modes[name](METRICS["ours"](**options))
+            contestants[f"{name}, no Numba"] = Contestant(without_numba(update), perplexity)
     return contestants | (native_peers(masked) if from_logits else {})
 
 

@@ -101,18 +101,24 @@ def steps():
         return network
 
     theirs = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    # JAX always compiles. There a bias costs a copy of the logits, so both kinds are shown.
+
+    def one_read(labels, logits):
+        """No loss can cost less than one that only reads the logits."""
+        return keras.ops.sum(logits, -1) / width
+
+    # JAX always compiles. There a bias changes how XLA fuses Keras's loss, so both are shown.
     for options in [(True, True), (True, False) if BACKEND == "jax" else (False, True)]:
         models = {
             "ours": model(keras_perplexity.TokenCrossentropy(), "ours", *options),
             "KerasHub": model(theirs, "KerasHub", *options),
+            "one read": model(one_read, None, *options),
             "Keras's loss": model(theirs, None, *options),
             "Keras's loss, our metric": model(theirs, "ours", *options),
         }
         for method in ("evaluate", "fit"):
             if BACKEND == "torch":
                 framework.compiler.reset()
-            names = list(models)[: 4 if method == "evaluate" else 2]
+            names = list(models)[: None if method == "evaluate" else 3]
             calls = {name: getattr(models[name], method) for name in names}
             functions = {
                 n: lambda f=f: f(x, y, batch_size=size, verbose=0) for n, f in calls.items()

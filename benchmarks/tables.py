@@ -27,9 +27,11 @@ def update(row):
     eager = min((name for name in peers if "compiled" not in name), key=peers.get)
     compiled = min((name for name in peers if "compiled" in name), key=peers.get)
     best = min(peers.values())
+    plain = [t for name, t in times.items() if name.endswith("no Numba")]
     return case(row) | {
         "One read": ms(row["read"]),
         "Ours, eager / compiled": f"{ms(times['ours'])} / {ms(times['ours compiled'])}",
+        **({"Without Numba": " / ".join(map(ms, plain))} if plain else {}),
         "Best eager peer": f"{ms(peers[eager])} {eager}",
         "Best compiled peer": f"{ms(peers[compiled])} {compiled.removesuffix(' compiled')}",
         "Over the best peer": f"{best / times['ours']:.1f}x / {best / times['ours compiled']:.1f}x",
@@ -65,6 +67,7 @@ def steps(row):
         "Step": row["step"] + ("" if row["bias"] else ", no bias"),
         "`jit_compile`": row["jit_compile"],
         **against_keras_hub(row["ms"]),
+        "With one read as the loss": ms(row["ms"].get("one read")),
         "Keras's loss alone": ms(alone),
         "Our metric adds": f"{added / alone - 1:+.0%}" if alone else "",
     }
@@ -99,7 +102,7 @@ def chart(rows, path):
     from matplotlib.figure import Figure
 
     rows = [r for r in rows if r["shape"][-1] == 50_257 and r["input"] == "float32 logits"]
-    figure = Figure(figsize=(7, 5), layout="constrained")
+    figure = Figure(figsize=(7, 6), layout="constrained")
     heights = [len(row["ms"]) for row in rows]
     panels = figure.subplots(len(rows), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for panel, row in zip(panels, rows, strict=True):
