@@ -40,12 +40,26 @@ def once(function, *args):
     return 1e3 * (time.perf_counter() - start)
 
 
+def settle():
+    """Wait until this process is idle, for at most half a second.
+
+    JAX frees a call's temporaries after its result is ready, and torch's threads spin on.
+    Either would be charged to the next contestant.
+    """
+    for _ in range(250):
+        before = time.process_time()
+        time.sleep(0.002)
+        if time.process_time() - before < 0.0005:
+            return
+
+
 def race(functions, arguments=tuple, rounds=5, repeats=1):
     """Median milliseconds of each function. They take turns, so noise hits all alike."""
     times = {name: [] for name in functions}
     for turn in range(rounds + 1):
         for name, function in functions.items():
             calls = []
+            settle()
             while len(calls) < repeats and sum(calls) < 100:
                 calls.append(once(function, *wait(arguments())))
             times[name] += calls if turn else []

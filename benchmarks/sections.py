@@ -103,7 +103,6 @@ def steps():
     theirs = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
     def one_read(labels, logits):
-        """No loss can cost less than one that only reads the logits."""
         return keras.ops.sum(logits, -1) / width
 
     # JAX always compiles. There a bias changes how XLA fuses Keras's loss, so both are shown.
@@ -111,14 +110,15 @@ def steps():
         models = {
             "ours": model(keras_perplexity.TokenCrossentropy(), "ours", *options),
             "KerasHub": model(theirs, "KerasHub", *options),
-            "one read": model(one_read, None, *options),
             "Keras's loss": model(theirs, None, *options),
             "Keras's loss, our metric": model(theirs, "ours", *options),
         }
+        if BACKEND == "torch" and options[0]:  # No loss could do better. XLA would simplify it.
+            models["one read"] = model(one_read, None, *options)
         for method in ("evaluate", "fit"):
             if BACKEND == "torch":
                 framework.compiler.reset()
-            names = list(models)[: None if method == "evaluate" else 3]
+            names = [name for name in models if method == "evaluate" or "Keras's" not in name]
             calls = {name: getattr(models[name], method) for name in names}
             functions = {
                 n: lambda f=f: f(x, y, batch_size=size, verbose=0) for n, f in calls.items()
