@@ -58,3 +58,11 @@ def test_values_that_no_integer_holds(column):
     logits = [nan, nan, nan, log(1000), log(1000 + 1 / math.e), log(1000 + 1 / math.e)]
     assert_close(losses(labels, scores), logits)
     assert_close(losses(labels, scores, False), [math.inf, nan, nan, nan, nan, log(1000)])
+
+
+@pytest.mark.parametrize("size", [1e2, 1e5, 1e9])
+def test_both_passes_see_the_same_rounding_of_a_product(size):
+    labels, noise = batch((16,), 1001)
+    logits = np.float32(size) + noise
+    result = run("jit", lambda y, x: token_nll(y, x * 1.3, True), labels, logits)
+    assert_close(result, oracle.nll(labels, logits * np.float32(1.3)))

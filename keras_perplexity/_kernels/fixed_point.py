@@ -25,6 +25,9 @@ def reduce_rows(scores: Array, target: Array, from_logits: bool) -> Array:
     largest, width, tiny = _maximum(scores), scores.shape[-1], jnp.finfo(scores.dtype).tiny
     # XLA divides by a reciprocal, which must not vanish. So a probability is up to 4 units.
     unit, bound = (1, width) if from_logits else (jnp.clip(largest, tiny, 1 / tiny), 4 * width)
+    # This changes no value. It keeps a product that made the scores from being fused with a
+    # subtraction, where it would be rounded otherwise than for the maximum.
+    scores, target = (jnp.where(x > largest, largest, x) for x in (scores, target[..., None]))
     # Slices are first added as floats, so that fewer terms are split into digits.
     cuts = [i * (width // _SLICES) for i in range(_SLICES + 1)]
     first, *others, rest = (
@@ -32,7 +35,7 @@ def reduce_rows(scores: Array, target: Array, from_logits: bool) -> Array:
         for start, end in itertools.pairwise([*cuts, width])
     )
     total = _sum(sum(others, first) / unit, bound) * unit + rest.sum(-1, keepdims=True)
-    return jnp.stack([target, largest[..., 0], total[..., 0]])
+    return jnp.stack([target, largest, total])[..., 0]
 
 
 def _reduce(*columns: tuple[Array, Callable[[Array, Array], Array], int]) -> list[Array]:

@@ -35,10 +35,10 @@ def _forward(scores: Array, labels: Array, wanted: Array, from_logits: bool, dty
     if backend.is_concrete(scores):
         return _eager(scores, labels, wanted, from_logits, dtype)
     # The compiler fuses the formula with the model's last step, and a loss with a metric.
-    # But Numba is three times as fast, and any eager kernel twice as fast in 16 bits,
-    # except for a plain sum on a GPU.
-    slow_in_16_bits = scores.element_size() < 4 and (from_logits or scores.is_cpu)
-    if slow_in_16_bits or (scores.is_cpu and portable.suits_numba(scores, dtype)):
+    # Its code is half as fast as Numba's `exp`. In 16 bits it is half as fast as any eager
+    # kernel, but for a plain sum on a GPU.
+    for_numba = from_logits and scores.is_cpu and portable.suits_numba(scores, dtype)
+    if for_numba or (scores.element_size() < 4 and (from_logits or scores.is_cpu)):
         return _operator(scores, labels, wanted, from_logits, dtype)
     scores = backend.cast(scores, dtype)
     return formula.two_passes(scores, _target(scores, labels), from_logits, _sum)
