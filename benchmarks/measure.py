@@ -46,10 +46,10 @@ def settle():
     JAX frees a call's temporaries after its result is ready, and torch's threads spin on.
     Either would be charged to the next contestant.
     """
-    for _ in range(250):
+    for _ in range(40):
         before = time.process_time()
-        time.sleep(0.002)
-        if time.process_time() - before < 0.0005:
+        time.sleep(0.012)  # Other threads' time is counted only at the system's ticks.
+        if time.process_time() - before < 0.001:
             return
 
 
