@@ -7,7 +7,7 @@ from keras_perplexity.functional import distribution_perplexity, perplexity, tok
 from keras_perplexity.losses import TokenCrossentropy
 from keras_perplexity.metrics import BitsPerByte, Perplexity
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BitsPerByte",
