@@ -241,7 +241,7 @@ def test_inductor_stores_only_the_logits_and_their_gradient(dtype, training, buf
         return loss(labels, logits), metric(labels, logits)
 
     def step():
-        value, _ = run("inductor", forward, labels)
+        value, _ = run("inductor", forward, np.int32(labels))
         if training:
             value.backward()
         return value
