@@ -13,6 +13,7 @@ import numba
 import numpy as np
 
 from keras_perplexity._arrays import dtype_name
+from keras_perplexity._kernels.blocked import Index, blocks
 from keras_perplexity._kernels.threads import share
 
 _RUN = 2048  # Values added in float32, before they join a float64 total.
@@ -107,11 +108,10 @@ def totals(
     )
     starts, shifts = steps[:-1] @ np.nonzero(wanted), shift[wanted]
     result, kernel = np.empty_like(shifts), _kernel(dtype_name(scores), from_logits)
-    step = max(1, _TASK // width)
 
-    def work(parts: Iterator[slice]) -> None:
+    def work(parts: Iterator[Index]) -> None:
         for part in parts:
             kernel(memory, starts[part], width, shifts[part], result[part])
 
-    share(work, [slice(i, i + step) for i in range(0, len(starts), step)])
+    share(work, list(blocks((len(starts), width), _TASK)))
     return result
