@@ -98,7 +98,7 @@ class JaxBackend(Backend):
                 "`state = metric.stateless_update_state(state, y_true, y_pred)`."
             )
 
-    def predictor(self, model: keras.Model) -> Callable[[Any], Any]:
+    def predictor(self, model: keras.Model, eager: Callable[[Any], Any]) -> Callable[[Any], Any]:
         call = jax.jit(lambda *args: model.stateless_call(*args, training=False)[0])
         groups = model.trainable_variables, model.non_trainable_variables
         return functools.partial(call, *([v.value for v in group] for group in groups))

@@ -122,9 +122,9 @@ class Backend:
     def model_input(self, ids: np.ndarray, model: Callable[..., Any]) -> Array:
         return self.to_tensor(ids)
 
-    def predictor(self, model: keras.Model) -> Callable[[Any], Any]:
-        """Like a compiled `predict_on_batch`, but the output stays on its device."""
-        return lambda inputs: model(inputs, training=False)
+    def predictor(self, model: keras.Model, eager: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Compile `eager`, the model's inference call. The output stays on its device."""
+        return eager
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a public function. Infinity and NaN are results here, not accidents."""

@@ -89,8 +89,8 @@ class TensorFlowBackend(Backend):
             count *= replica.num_replicas_in_sync
         return super().mean_over_replicas(total, count)
 
-    def predictor(self, model: keras.Model) -> Callable[[Any], Any]:
-        compiled = tf.function(super().predictor(model), jit_compile=True)
+    def predictor(self, model: keras.Model, eager: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        compiled = tf.function(eager, jit_compile=True)
         # A direct call would warn of retracing, though the shapes are few.
         return lambda inputs: compiled.get_concrete_function(inputs)(inputs)
 

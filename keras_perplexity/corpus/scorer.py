@@ -1,6 +1,5 @@
 """Runs a model on a batch of windows, and returns the loss at each scored position."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,8 +25,11 @@ class Scorer:
         self._call, spec = model, None
         if isinstance(model, keras.Model):
             compiles = model.built and model.jit_compile and not model.run_eagerly
-            eager = functools.partial(model, training=False)
-            self._call = backend.predictor(model) if compiles else eager
+
+            def eager(inputs: Any) -> Any:
+                return model(inputs, training=False)
+
+            self._call = backend.predictor(model, eager) if compiles else eager
             spec = getattr(model, "input", None)
         self._takes_mask = isinstance(spec, Mapping) and set(spec) == {"token_ids", "padding_mask"}
         self.fixed_length = None if spec is None else keras.tree.flatten(spec)[0].shape[1]
