@@ -56,14 +56,14 @@ def compiled_metric(metric):
     return Contestant(update, metric.stateless_result)
 
 
-def without_numba(function):
-    """Make `function` run as on an install without the `fast` extra."""
+def without_numba(contestant):
+    """Make `contestant` run as on an install without the `fast` extra."""
 
-    def call(*args):
+    def update(*args):
         with mock.patch.object(portable, "_has_numba", False):
-            return function(*args)
+            return contestant.update(*args)
 
-    return call
+    return contestant._replace(update=update)
 
 
 def mean_loss(function):
@@ -119,11 +119,11 @@ def lineup(from_logits, masked=False):
     for name, kind in METRICS.items():
         contestants[name] = eager_metric(kind(**options))
         contestants[f"{name} compiled"] = compiled_metric(kind(**options))
-    if not ON_GPU:  # XLA's code is the same with and without Numba.
-        modes = {"ours": eager_metric, "ours compiled": compiled_metric}
-        for name in list(modes)[: 2 if BACKEND == "torch" else 1]:
-            update, perplexity = modes[name](METRICS["ours"](**options))
-            contestants[f"{name}, no Numba"] = Contestant(without_numba(update), perplexity)
+    if not ON_GPU:
+        ours = METRICS["ours"]
+        contestants["ours, no Numba"] = without_numba(eager_metric(ours(**options)))
+        if BACKEND == "torch":  # XLA's code is the same with and without Numba.
+            contestants["ours compiled, no Numba"] = without_numba(compiled_metric(ours(**options)))
     return contestants | (native_peers(masked) if from_logits else {})
 
 

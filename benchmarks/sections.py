@@ -106,15 +106,15 @@ def steps():
         return keras.ops.sum(logits, -1) / width
 
     # JAX always compiles. There a bias changes how XLA fuses Keras's loss, so both are shown.
-    for options in [(True, True), (True, False) if BACKEND == "jax" else (False, True)]:
+    for jit_compile, bias in [(True, True), (True, False) if BACKEND == "jax" else (False, True)]:
         models = {
-            "ours": model(keras_perplexity.TokenCrossentropy(), "ours", *options),
-            "KerasHub": model(theirs, "KerasHub", *options),
-            "Keras's loss": model(theirs, None, *options),
-            "Keras's loss, our metric": model(theirs, "ours", *options),
+            "ours": model(keras_perplexity.TokenCrossentropy(), "ours", jit_compile, bias),
+            "KerasHub": model(theirs, "KerasHub", jit_compile, bias),
+            "Keras's loss": model(theirs, None, jit_compile, bias),
+            "Keras's loss, our metric": model(theirs, "ours", jit_compile, bias),
         }
-        if BACKEND == "torch" and options[0]:  # No loss could do better. XLA would simplify it.
-            models["one read"] = model(one_read, None, *options)
+        if BACKEND == "torch" and jit_compile:  # No loss could do better. XLA would simplify it.
+            models["one read"] = model(one_read, None, jit_compile, bias)
         for method in ("evaluate", "fit"):
             if BACKEND == "torch":
                 framework.compiler.reset()
@@ -124,7 +124,7 @@ def steps():
                 n: lambda f=f: f(x, y, batch_size=size, verbose=0) for n, f in calls.items()
             }
             times = {name: ms / batches for name, ms in race(functions, rounds=4).items()}
-            yield {"step": method, "jit_compile": options[0], "bias": options[1], "ms": times}
+            yield {"step": method, "jit_compile": jit_compile, "bias": bias, "ms": times}
 
 
 def stream():
