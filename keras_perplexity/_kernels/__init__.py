@@ -9,9 +9,9 @@ inputs unchanged and returns three stacked arrays in the labels' shape:
     total    for logits, `sum(exp(row - shift))`;
              for probabilities, `sum(row)`, or -inf if the row holds a negative value
 
-The shift is the target, which needs no pass for the maximum. Only if a total then passes
-`formula.OVERFLOW` is the row read again, with its maximum as the shift. Rows that are not
-`wanted` may be skipped, and their results mean nothing. With labels in NumPy the result
+Most versions shift by the target, which needs no pass for the maximum. Only if a total then
+passes `formula.OVERFLOW` is the row read again, with its maximum as the shift. Rows that are
+not `wanted` may be skipped, and their results mean nothing. With labels in NumPy the result
 may be either kind of array; with labels in a tensor it is a differentiable tensor.
 """
 

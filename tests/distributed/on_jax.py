@@ -28,7 +28,7 @@ for plan in (
         check_evaluate_and_fit(model)
 assert model.weights[0].value.addressable_shards[0].data.shape == (64, 32)
 
-# Large enough that one device would loop over blocks.
+# Large enough that one device would sum slices of each row.
 labels, logits = batch((8, 16), 8192)
 logits[0, 0, labels[0, 0]] = -100
 loss, metric = TokenCrossentropy(reduction="sum"), Perplexity(True)
