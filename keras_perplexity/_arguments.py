@@ -1,5 +1,6 @@
 """Checks of the arguments that configure a metric, a loss or an evaluation."""
 
+import contextlib
 import numbers
 import warnings
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ import keras
 import numpy as np
 
 from keras_perplexity._arrays import as_array, dtype_name, is_scalar, to_numpy, unbox
+from keras_perplexity._faults import warn
 
 MaskTokenId: TypeAlias = int | Iterable[int] | None
 
@@ -56,12 +58,12 @@ def precision(dtype: Any) -> str:
         raise ValueError(f"`dtype` must be a floating point type. Received: dtype={dtype}")
     if requested != "float64":
         return "float32"
-    with warnings.catch_warnings(action="ignore"):
-        available = dtype_name(keras.ops.zeros((), "float64"))
-    if available != "float64":
-        warnings.warn(
-            '`dtype="float64"` is not available on this backend or device, so float32 is '
-            'used. On JAX, first call `jax.config.update("jax_enable_x64", True)`.',
-            stacklevel=3,
-        )
-    return available
+    # JAX narrows the type with a warning of its own, and Apple's MPS raises.
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(TypeError):
+        if dtype_name(keras.ops.zeros((), "float64")) == "float64":
+            return "float64"
+    warn(
+        '`dtype="float64"` is not available on this backend or device, so float32 is used. '
+        'On JAX, first call `jax.config.update("jax_enable_x64", True)`.'
+    )
+    return "float32"

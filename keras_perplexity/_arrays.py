@@ -8,10 +8,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import keras
 import numpy as np
 
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.base import Backend
+from keras_perplexity._backends.base import backend as for_numpy
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,7 +35,7 @@ def as_array(x: Any, name: str) -> Array:
         return x
     if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
         raise ValueError(f"`{name}` is a masked array. Pass its mask as `sample_weight`.")
-    if hasattr(x, "detach"):  # A torch tensor under another backend.
+    if hasattr(x, "detach") and hasattr(x, "cpu"):  # A torch tensor under another backend.
         x = x.detach().cpu()
         x = x.float() if dtype_name(x) == "bfloat16" else x
     try:
@@ -67,9 +68,10 @@ _numpy_name = functools.cache(lambda dtype: dtype.name)  # NumPy works it out ea
 
 
 def dtype_name(x: Array) -> str:
-    if isinstance(x.dtype, np.dtype):
-        return _numpy_name(x.dtype)
-    return str(getattr(x.dtype, "name", x.dtype)).removeprefix("torch.")
+    dtype = x.dtype
+    if isinstance(dtype, np.dtype):
+        return _numpy_name(dtype)
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 
 def is_float(x: Array) -> bool:
@@ -95,17 +97,30 @@ def stack(arrays: list[Array]) -> Array:
     return backend.xp.stack(arrays) if backend.is_tensor(arrays[0]) else np.array(arrays)
 
 
-def take(x: Array, indices: Array) -> Array:
-    """Index the first axis."""
-    return backend.take(x, beside(indices, x)) if backend.is_tensor(x) else x[indices]
+def take(x: Array, *indices: Array) -> Array:
+    """Index the first axes, each with one array."""
+    return _adapter(x).take(x, tuple(beside(i, x) for i in indices))
 
 
-def total(x: Array, axis: Any = None) -> Array:
+def pick(x: Array, columns: Array) -> Array:
+    """One value from each row, which is the last axis."""
+    return _adapter(x).pick(x, columns)
+
+
+def _adapter(x: Array) -> Backend:
+    return backend if backend.is_tensor(x) else for_numpy
+
+
+def has_dense_rows(x: Array) -> bool:
+    """Whether each row is one aligned piece of memory, and no axis runs backward."""
+    if backend.is_tensor(x):
+        return backend.strides(x)[-1] == 1
+    return x.strides[-1] == x.itemsize and min(x.strides) >= 0 and x.flags.aligned
+
+
+def sum_tokens(x: Array, axis: Any = None) -> Array:
     """Sum over tokens, accurately however many there are."""
-    if not backend.is_tensor(x):
-        return np.add.reduce(x, axis, np.float64)
-    dtype = dtype_name(x)
-    return cast(backend.xp.sum(cast(x, backend.sum_dtype or dtype), axis=axis), dtype)
+    return backend.long_sum(x, axis) if backend.is_tensor(x) else np.add.reduce(x, axis, np.float64)
 
 
 def to_numpy(x: Array) -> np.ndarray:
@@ -120,9 +135,3 @@ def beside(x: Array, like: Array) -> Array:
 def readable(x: Array) -> Array:
     """Return `x` in NumPy if it can be read now."""
     return to_numpy(x) if backend.is_concrete(x) else x
-
-
-def is_building() -> bool:
-    """Whether Keras is calling with placeholders, whose values mean nothing."""
-    with keras.SymbolicScope() as scope:
-        return scope.original_scope is not None

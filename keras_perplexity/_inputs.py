@@ -1,11 +1,14 @@
 """Reads a batch as users hold it: its shapes and types, and their errors."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_perplexity._arrays import as_array, beside, cast, clip, dtype_name, is_float, namespace
+from keras_perplexity import _keras
+from keras_perplexity._arrays import as_array, cast, clip, dtype_name, is_float, namespace
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._sources import Scores, Source
 
 NOT_AN_ID = -(2**31)
 
@@ -17,42 +20,60 @@ class Batch(NamedTuple):
     """Arrays whose shapes fit together. Their values are not yet checked."""
 
     labels: Array
-    scores: Array
+    source: Source
     weights: Array | None
     mask: Array | None
     token_bytes: Array | None
+
+    def arrays(self) -> list[Array]:
+        return [x for x in (self.labels, *self.source.arrays, *self[2:]) if x is not None]
+
+    def map(self, function: Callable[[Array], Array]) -> "Batch":
+        others = (None if x is None else function(x) for x in self[2:])
+        return Batch(function(self.labels), self.source.map(function), *others)
 
 
 def read_batch(
     y_true: Any, y_pred: Any, sample_weight: Any, from_logits: bool, token_bytes: Array = None
 ) -> Batch:
-    mask = backend.keras_mask(y_pred)  # First, as any operation on `y_pred` drops it.
-    scores = read_scores(y_pred, from_logits)
-    if isinstance(y_pred, list | tuple) and not y_pred:  # It cannot show its other axes.
-        scores = np.zeros((0, 1 if token_bytes is None else len(token_bytes)), "float32")
-    labels = _read_labels(y_true, scores)
-    if token_bytes is not None and scores.shape[-1] not in (None, token_bytes.shape[0]):
+    mask = _keras.mask_of(y_pred)  # First, as any operation on `y_pred` drops it.
+    if isinstance(y_pred, Source):
+        source, mask = y_pred, y_pred.mask
+    elif isinstance(y_pred, list | tuple) and not y_pred:  # It cannot show its other axes.
+        width = 1 if token_bytes is None else len(token_bytes)
+        source = Scores((np.zeros((0, width), "float32"),), from_logits)
+    else:
+        source = Scores((read_scores(y_pred, from_logits),), from_logits)
+    labels = _read_labels(y_true, source)
+    if token_bytes is not None and source.shape[-1] not in (None, token_bytes.shape[0]):
         raise ValueError(
             f"`token_bytes` has {token_bytes.shape[0]} entries, but `y_pred` has "
-            f"{scores.shape[-1]} classes. Use the model's own tokenizer, and give length 0 "
+            f"{source.shape[-1]} classes. Use the model's own tokenizer, and give length 0 "
             "to classes that only pad the vocabulary."
         )
     weights = _read_weights(sample_weight, "`sample_weight`", labels)
     mask = _read_weights(mask, "The Keras mask of `y_pred`", labels)
-    return Batch(labels, scores, weights, mask, token_bytes)
+    return Batch(labels, source, weights, mask, token_bytes)
 
 
-def to_tensors(batch: Batch) -> Batch:
-    """Move a batch to the device of its scores."""
-    scores = backend.to_tensor(batch.scores)
-    if not backend.is_tensor(batch.labels):  # A framework may narrow 64 bits silently.
-        batch = batch._replace(labels=to_ids(batch.labels))
-    return Batch(*(x if x is None else beside(x, scores) for x in batch._replace(scores=scores)))
+def to_tensors(batch: Batch, dtype: str) -> Batch:
+    """Move a batch to the device of its source, with weights of `dtype`.
+
+    Types are narrowed first: a framework may do that silently, and a device may lack float64.
+    """
+    home = backend.to_tensor(batch.source.arrays[0])
+    labels, weights = batch.labels, batch.weights
+    return Batch(
+        labels if backend.is_tensor(labels) and not is_float(labels) else to_ids(labels),
+        type(batch.source)((home, *batch.source.arrays[1:]), *batch.source.constants),
+        None if weights is None else cast(weights, dtype),
+        *batch[3:],
+    ).map(lambda x: backend.to_tensor(x, home))
 
 
 def read_scores(y_pred: Any, from_logits: bool, name: str = "y_pred") -> Array:
     """Return predictions as an array. Half precision is not widened, nor a view copied."""
-    if from_logits and hasattr(y_pred, "_keras_logits"):
+    if from_logits and _keras.is_activated(y_pred):
         raise ValueError(
             f"Expected logits, but `{name}` is the output of a softmax or sigmoid. Remove "
             "that activation, or use `from_logits=False` where it is offered."
@@ -63,26 +84,27 @@ def read_scores(y_pred: Any, from_logits: bool, name: str = "y_pred") -> Array:
     return scores
 
 
-def _read_labels(y_true: Any, scores: Array) -> Array:
-    """Return labels of shape `scores.shape[:-1]`, in the dtype they came in."""
+def _read_labels(y_true: Any, source: Source) -> Array:
+    """Return labels of shape `source.shape[:-1]`, in the dtype they came in."""
     labels = as_array(y_true, "y_true")
-    have, full = tuple(labels.shape), tuple(scores.shape)
+    have, full = tuple(labels.shape), source.shape
     if len(have) == len(full) > 0 and have[-1] in (1, None):
         labels = namespace(labels).squeeze(labels, -1)
-    if problem := _describe_mismatch(labels, scores):
+    if problem := _describe_mismatch(labels, full, is_float(source)):
         raise ValueError(
             f"{problem} Received: y_true of shape {have} and dtype {dtype_name(labels)}, "
-            f"y_pred of shape {full} and dtype {dtype_name(scores)}."
+            f"y_pred of shape {full} and dtype {dtype_name(source)}."
         )
     return labels
 
 
-def _describe_mismatch(labels: Array, scores: Array) -> str | None:
-    have, full = tuple(labels.shape), tuple(scores.shape)
-    want = full[:-1]
-    if len(have) == len(full) + 1 or (is_float(labels) and not is_float(scores)):
+def _describe_mismatch(labels: Array, full: tuple[Any, ...], floats: bool) -> str | None:
+    have, want = tuple(labels.shape), full[:-1]
+    if have == want and floats and full and full[-1] != 0 and "int" in dtype_name(labels):
+        return None
+    if len(have) == len(full) + 1 or (is_float(labels) and not floats):
         return "`y_true` and `y_pred` look swapped: pass the labels first."
-    if not is_float(scores) or not full or full[-1] == 0:
+    if not floats or not full or full[-1] == 0:
         return "`y_pred` must hold a float for each class on its last axis, not token ids."
     if have == full:
         return (
@@ -136,12 +158,5 @@ def _read_weights(weights: Any, name: str, labels: Array) -> Array | None:
         )
     if "complex" in dtype_name(weights):
         raise ValueError(f"{name} must be real. Received: dtype {dtype_name(weights)}.")
-    if not backend.is_tensor(weights) and not is_float(weights):
-        weights = cast(weights, "float64")
     missing = len(want) - len(have)
     return weights[(..., *[np.newaxis] * missing)] if missing else weights
-
-
-def match_at_run_time(ids: Array, scores: Array) -> Array:
-    message = "`y_true` must have one id for each row of `y_pred`."
-    return backend.require_shape(ids, backend.shape(scores)[:-1], message)

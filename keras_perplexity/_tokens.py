@@ -1,4 +1,4 @@
-"""From a batch to a loss and a weight for each token. Every public figure starts here."""
+"""From a batch to a loss and a weight for each token: select, compute, finish."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_perplexity import _faults, _inputs, _kernels
+from keras_perplexity import _faults, _inputs, _keras
 from keras_perplexity._arrays import (
     beside,
     cast,
@@ -22,15 +22,28 @@ from keras_perplexity._inputs import Batch
 
 
 class Options(NamedTuple):
-    from_logits: bool
     mask_token_id: int | tuple[int, ...] | None = None
     dtype: str = "float32"
     """The least precision."""
     differentiable: bool = False
 
 
+class Selection(NamedTuple):
+    """What is scored. Arrays in the labels' shape; all NumPy arrays or all tensors."""
+
+    ids: Array
+    """The labels, as int32."""
+    classes: Array
+    """The same, clipped to the vocabulary."""
+    unmasked: Array
+    scored: Array
+    """Unmasked, and not of weight 0."""
+    weights: Array | None
+    sizes: Array | None
+
+
 class Tokens(NamedTuple):
-    """Arrays in the labels' shape; all NumPy arrays or all tensors."""
+    """The result. Arrays as in `Selection`."""
 
     losses: Array
     """Nats. 0 where the weight is 0, and NaN at a wrong value in a trace."""
@@ -41,7 +54,7 @@ class Tokens(NamedTuple):
     sizes: Array | None
     """Each token's entry in `token_bytes`, if that was given."""
     wrong: Array
-    """Where each of `_faults.CAUSES` applies, stacked on a first axis."""
+    """Where each of `_faults.causes` applies, stacked on a first axis."""
 
 
 Summary = Callable[..., Any]
@@ -56,42 +69,53 @@ def summarize(summary: Summary, options: Options, batch: Batch, *extra: Array) -
 
     `summary` must be a module-level function, as it may be compiled with the scoring.
     """
-    given = [x for x in batch if x is not None]
-    if not options.differentiable:
-        batch = Batch(*(None if x is None else backend.stop_gradient(x) for x in batch))
-    if (
-        all(map(backend.is_concrete, given))
-        and backend.prefers_numpy(batch.scores)
-        and not (options.differentiable and any(map(backend.tracks_gradient, given)))
-    ):
-        tokens = _score(options, batch._replace(labels=to_numpy(batch.labels)))
-        if tokens.wrong.any():
-            _faults.refuse(tokens.wrong, batch)
-        return summary(tokens, *extra)
+    dtype = "float64" if dtype_name(batch.source) == "float64" else options.dtype
+    arrays = batch.arrays()
+    traced = not all(map(backend.is_concrete, arrays))
+    if not (traced or (options.differentiable and any(map(backend.tracks_gradient, arrays)))):
+        route, on_host = batch.source.plan(dtype, traced)
+        if on_host:
+            given = batch._replace(labels=to_numpy(batch.labels))
+            tokens = _score(options, route, dtype, given)
+            if tokens.wrong.any():
+                _refuse(tokens.wrong, batch)
+            return summary(tokens, *extra)
+    else:
+        route = None
 
-    tensors = _inputs.to_tensors(batch)
-    result, wrong, any_wrong = backend.fused(_on_tensors, (summary, options), tensors, *extra)
+    tensors = _inputs.to_tensors(batch, options.dtype)
+    if not options.differentiable:
+        tensors = tensors.map(backend.stop_gradient)
+    dtype = "float64" if dtype_name(tensors.source) == "float64" else options.dtype
+    static = summary, options, route or tensors.source.plan(dtype, traced)[0], dtype
+    result, wrong, any_wrong = backend.as_one_program(_on_tensors, static, tensors, *extra)
     if backend.is_concrete(any_wrong) and to_numpy(any_wrong):
-        _faults.refuse(wrong, batch)
+        _refuse(wrong, batch)
     return result
 
 
 def _on_tensors(
-    summary: Summary, options: Options, batch: Batch, *extra: Array
+    summary: Summary, options: Options, route: Any, dtype: str, batch: Batch, *extra: Array
 ) -> tuple[Any, Array, Array]:
-    tokens = _score(options, batch)
+    tokens = _score(options, route, dtype, batch)
     return summary(tokens, *extra), tokens.wrong, backend.xp.any(tokens.wrong)
 
 
-def _score(options: Options, batch: Batch) -> Tokens:
+def _score(options: Options, route: Any, dtype: str, batch: Batch) -> Tokens:
+    selection = _select(options, dtype, batch)
+    # On a GPU, whatever comes after this call is queued while the kernel runs.
+    computed = batch.source.losses(route, selection.classes, selection.scored, dtype)
+    return _finish(selection, dtype, *computed)
+
+
+def _select(options: Options, dtype: str, batch: Batch) -> Selection:
     """Work in the kind of array that the labels are. Masks select and never multiply."""
-    scores, ids = batch.scores, _inputs.to_ids(batch.labels)
+    ids, full_shape = _inputs.to_ids(batch.labels), batch.source.sizes(backend.shape)
     xp = namespace(ids)
     if xp is not np:
-        ids = _inputs.match_at_run_time(ids, scores)
-    shape = backend.shape(ids)
-    dtype = "float64" if dtype_name(scores) == "float64" else options.dtype
-    classes = clip(ids, 0, backend.shape(scores)[-1] - 1)
+        message = "`y_true` must have one id for each row of `y_pred`."
+        ids = backend.require_shape(ids, full_shape[:-1], message)
+    shape, classes = backend.shape(ids), clip(ids, 0, full_shape[-1] - 1)
 
     if batch.mask is None:
         unmasked = xp.ones_like(ids, dtype=xp.bool)
@@ -104,20 +128,42 @@ def _score(options: Options, batch: Batch) -> Tokens:
     if batch.token_bytes is not None:
         sizes = take(beside(batch.token_bytes, ids), classes)
         unmasked = unmasked & ((sizes > 0) | (classes != ids))
-    scored, weights = unmasked, None
-    if batch.weights is not None:
-        weights = cast(cast(beside(batch.weights, ids), options.dtype), dtype)
-        weights = xp.where(unmasked, xp.broadcast_to(weights, shape), 0)
-        scored = weights != 0
+    if batch.weights is None:
+        return Selection(ids, classes, unmasked, unmasked, None, sizes)
+    weights = cast(cast(beside(batch.weights, ids), options.dtype), dtype)
+    weights = xp.where(unmasked, xp.broadcast_to(weights, shape), 0)
+    return Selection(ids, classes, unmasked, weights != 0, weights, sizes)
 
-    # On a GPU, whatever comes after this call is queued while the kernel runs.
-    losses, negative = _kernels.row_losses(scores, classes, scored, options.from_logits, dtype)
+
+def _finish(selection: Selection, dtype: str, losses: Array, wrong_kind: Array) -> Tokens:
+    ids, classes, unmasked, scored, weights, sizes = selection
+    xp = namespace(ids)
     bad_label = scored & (classes != ids)
     if weights is None:
         weights, bad_weight = cast(scored, dtype), xp.zeros_like(scored)
     else:
         bad_weight = ~((weights >= 0) & (weights < math.inf))
     if not backend.is_concrete(losses):  # Nothing can raise in a trace.
-        losses = xp.where(bad_label | bad_weight, math.nan, losses)
+        losses = xp.where(bad_label | bad_weight | wrong_kind, math.nan, losses)
         weights = xp.where(bad_weight, 1, weights)
-    return Tokens(losses, weights, unmasked, sizes, stack([bad_label, bad_weight, negative]))
+    return Tokens(losses, weights, unmasked, sizes, stack([bad_label, bad_weight, wrong_kind]))
+
+
+def _refuse(wrong: Array, batch: Batch) -> None:
+    """Raise for the first wrong value."""
+    if _keras.is_building():
+        return
+    row, *place = np.argwhere(to_numpy(wrong))[0].tolist()
+    position = tuple(place)
+    argument, cause = list(_faults.causes(batch.source.from_logits).items())[row]
+    if argument == "y_pred":
+        scores = take(batch.source.arrays[0][None], *map(np.array, (0, *position)))
+        value = f"a row from {to_numpy(scores).min()!s} to {to_numpy(scores).max()!s}"
+    else:
+        values = to_numpy(batch.labels if argument == "y_true" else batch.weights)
+        value = str(np.broadcast_to(values, tuple(wrong.shape[1:]))[position])
+    raise _faults.BadValueError(
+        f"{cause} Received: {value} at position {position}, with `y_pred` of shape "
+        f"{batch.source.shape}.",
+        position,
+    )

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_perplexity import _arguments, _faults, _inputs, _tokens
 from keras_perplexity._arguments import MaskTokenId
-from keras_perplexity._arrays import cast, dtype_name, entry_point, namespace, to_numpy, total
+from keras_perplexity._arrays import cast, dtype_name, entry_point, namespace, sum_tokens, to_numpy
 from keras_perplexity._backends import Array, backend
 
 
@@ -55,7 +55,7 @@ def perplexity(
     if axis is not None:
         axes = axis if isinstance(axis, Sequence) else [axis]
         axis = tuple(_arguments.integer(a, "axis", -rank, rank - 1) for a in axes)
-    nats, weight = total(weights * losses, axis), total(weights, axis)
+    nats, weight = sum_tokens(weights * losses, axis), sum_tokens(weights, axis)
     mean = xp.where((weight > 0) & (weight < math.inf), nats / weight, math.nan)
     return _result(xp.exp(mean), y_pred)
 
@@ -92,8 +92,8 @@ def distribution_perplexity(p: Any, from_logits: bool = False, axis: int = -1) -
         x = xp.where(x < 0, math.nan, x)
         x = x / xp.amax(x, axis=axis, keepdims=True)
         logs = xp.log(xp.where(x == 0, 1, x))
-    mass = total(x, axis)
-    mean_log = total(x * xp.where(x == 0, 0, logs), axis) / mass
+    mass = sum_tokens(x, axis)
+    mean_log = sum_tokens(x * xp.where(x == 0, 0, logs), axis) / mass
     return _result(mass * xp.exp(-mean_log), p)
 
 
@@ -101,8 +101,8 @@ def _score(
     y_true: Any, y_pred: Any, sample_weight: Any, from_logits: bool, mask_token_id: MaskTokenId
 ) -> tuple[Array, Array]:
     ids = _arguments.token_ids(mask_token_id)
-    options = _tokens.Options(bool(from_logits), ids, differentiable=True)
-    batch = _inputs.read_batch(y_true, y_pred, sample_weight, from_logits)
+    options = _tokens.Options(ids, differentiable=True)
+    batch = _inputs.read_batch(y_true, y_pred, sample_weight, bool(from_logits))
     return _tokens.summarize(_tokens.losses_and_weights, options, batch)
 
 

@@ -4,20 +4,33 @@ from typing import Any
 
 import keras
 
-from keras_perplexity import _arguments, _tokens
+from keras_perplexity import _arguments, _keras, _tokens
 from keras_perplexity._arguments import MaskTokenId
-from keras_perplexity._arrays import cast, dtype_name, entry_point, total
+from keras_perplexity._arrays import as_array, cast, dtype_name, entry_point, sum_tokens
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._inputs import read_batch
+from keras_perplexity._inputs import Batch, read_batch
+from keras_perplexity._sources import Losses
 
 
 def _each(tokens: _tokens.Tokens) -> list[Array]:
-    return [tokens.weights * tokens.losses]
+    return [tokens.weights * tokens.losses, tokens.unmasked]
 
 
 def _sums(tokens: _tokens.Tokens) -> list[Array]:
     unmasked = cast(tokens.unmasked, dtype_name(tokens.weights))
-    return [total(x) for x in (tokens.weights * tokens.losses, unmasked, tokens.weights)]
+    return [sum_tokens(x) for x in (tokens.weights * tokens.losses, unmasked, tokens.weights)]
+
+
+def _one_for_each_token(losses: Array, y_true: Array, y_pred: Array) -> bool:
+    shape, labels = tuple(losses.shape), tuple(y_true.shape)
+    return len(shape) == len(y_pred.shape) - 1 and labels in (shape, (*shape, 1))
+
+
+class _Reduce(keras.losses.Loss):
+    """Keras's own weighting and reduction, of losses that are given as `y_pred`."""
+
+    def call(self, y_true: Any, y_pred: Any) -> Array:
+        return y_pred
 
 
 @keras.saving.register_keras_serializable(package="keras_perplexity")
@@ -35,6 +48,7 @@ class TokenCrossentropy(keras.losses.Loss):
             `"sum"` does not divide. `None` or `"none"` gives each token's weighted loss.
         name: The loss's name.
         dtype: `"float64"` for 64-bit arithmetic. Any other float gives float32.
+        from_logits: Must be true.
 
     >>> loss = TokenCrossentropy(mask_token_id=-100)
     >>> round(float(loss([[0, -100]], [[[0.0, 0.0], [9.0, 1.0]]])), 4)
@@ -47,7 +61,13 @@ class TokenCrossentropy(keras.losses.Loss):
         reduction: str | None = "sum_over_batch_size",
         name: str = "token_crossentropy",
         dtype: Any = None,
+        from_logits: bool = True,
     ) -> None:
+        if not from_logits:
+            raise ValueError(
+                "`TokenCrossentropy` takes only logits, as a softmax output underflows and "
+                "loses its gradient. Remove the softmax. Received: from_logits=False"
+            )
         self._precision = _arguments.precision(dtype)
         super().__init__(name=name, reduction=reduction, dtype=dtype)
         self.mask_token_id = _arguments.token_ids(mask_token_id)
@@ -55,10 +75,23 @@ class TokenCrossentropy(keras.losses.Loss):
     # The inherited method would cast the logits, and the labels too, to the loss's dtype.
     @entry_point
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Array:
-        backend.carry_mask(y_pred)
+        _keras.carry_mask(y_pred)
+        if type(self).call is TokenCrossentropy.call:
+            batch = read_batch(y_true, y_pred, sample_weight, True)
+        else:
+            mask = _keras.mask_of(y_pred)
+            y_true = backend.to_tensor(as_array(y_true, "y_true"))
+            y_pred = cast(backend.to_tensor(as_array(y_pred, "y_pred")), self._precision)
+            losses = self.call(y_true, y_pred)
+            if not _one_for_each_token(losses, y_true, y_pred):
+                reduce = _Reduce(self.name, self.reduction, self._precision)
+                return reduce(losses, losses, sample_weight)
+            source = Losses((losses,), y_pred.shape[-1] or 2**31 - 1)
+            source.mask = mask
+            batch = read_batch(y_true, source, sample_weight, True)
         if self.reduction in (None, "none"):
-            return self._run(_each, y_true, y_pred, sample_weight)[0]
-        loss, count, weight = self._run(_sums, y_true, y_pred, sample_weight)
+            return self._run(_each, batch)[0]
+        loss, count, weight = self._run(_sums, batch)
         if self.reduction == "sum":
             return loss
         by_weight = self.reduction == "mean_with_sample_weight"
@@ -66,13 +99,14 @@ class TokenCrossentropy(keras.losses.Loss):
 
     @entry_point
     def call(self, y_true: Any, y_pred: Any) -> Array:
-        """Return each token's loss, unweighted."""
-        return self._run(_each, y_true, y_pred, None)[0]
+        """Return each token's loss, unweighted. A subclass may override this."""
+        losses, unmasked = self._run(_each, read_batch(y_true, y_pred, None, True))
+        return _keras.attach_mask(losses, cast(unmasked, "bool"))
 
-    def _run(self, summary: _tokens.Summary, y_true: Any, y_pred: Any, weights: Any) -> list[Array]:
-        options = _tokens.Options(True, self.mask_token_id, self._precision, differentiable=True)
-        results = _tokens.summarize(summary, options, read_batch(y_true, y_pred, weights, True))
-        return [backend.to_tensor(cast(x, self._precision), like=y_pred) for x in results]
+    def _run(self, summary: _tokens.Summary, batch: Batch) -> list[Array]:
+        options = _tokens.Options(self.mask_token_id, self._precision, differentiable=True)
+        results, like = _tokens.summarize(summary, options, batch), batch.source.arrays[0]
+        return [backend.to_tensor(cast(x, self._precision), like) for x in results]
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "dtype": self.dtype, "mask_token_id": self.mask_token_id}

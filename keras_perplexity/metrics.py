@@ -1,14 +1,17 @@
 """Keras metrics: state and configuration around the per-token losses."""
 
+import contextlib
+import functools
+import itertools
 import math
-import warnings
+import threading
 from collections.abc import Iterable
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_perplexity import _arguments, _faults, _tokens, _totals
+from keras_perplexity import _arguments, _faults, _keras, _running_sums, _tokens
 from keras_perplexity._arguments import MaskTokenId
 from keras_perplexity._arrays import (
     as_array,
@@ -16,12 +19,11 @@ from keras_perplexity._arrays import (
     clip,
     dtype_name,
     entry_point,
-    is_building,
     namespace,
     readable,
     stack,
+    sum_tokens,
     to_numpy,
-    total,
 )
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._inputs import read_batch
@@ -33,14 +35,13 @@ def _add_batch(tokens: _tokens.Tokens, state: Array) -> Array:
         units = units * cast(clip(tokens.sizes, 1), dtype_name(units))
     axes = tuple(range(1, len(tokens.wrong.shape)))
     xp = namespace(units)
-    sums = stack([total(tokens.weights * tokens.losses), total(units)])
-    return _totals.add(state, xp.concatenate([sums, cast(xp.any(tokens.wrong, axes), dtype)]))
+    sums = stack([sum_tokens(tokens.weights * tokens.losses), sum_tokens(units)])
+    return _running_sums.add(state, xp.concatenate([sums, cast(xp.any(tokens.wrong, axes), dtype)]))
 
 
-class _NatsPerUnit(keras.metrics.Metric):
+class _NatsPerUnit(_keras.Metric):
     """Sums weighted nats and weighted units (tokens or bytes), and counts faults."""
 
-    _direction = "down"  # Read by callbacks in `mode="auto"`.
     _token_bytes: Array | None = None
 
     def __init__(
@@ -50,17 +51,19 @@ class _NatsPerUnit(keras.metrics.Metric):
         super().__init__(dtype=dtype, name=name, **kwargs)
         self.from_logits = bool(from_logits)
         self.mask_token_id = _arguments.token_ids(mask_token_id)
+        self._lock = threading.RLock()
         # `add_variable` would let a mixed-precision layer read the state in 16 bits.
-        self._state = keras.Variable(
-            lambda shape, dtype: np.zeros(shape, dtype),
-            shape=(2, 2 + len(_faults.CAUSES)),
-            dtype=self._precision,
-            trainable=False,
-            autocast=False,
-            aggregation="sum",
-            synchronization="on_read",
-            name="totals",
-        )
+        with keras.name_scope(self.name.replace("/", ">")):
+            self._state = keras.Variable(
+                lambda shape, dtype: np.zeros(shape, dtype),
+                shape=(2, 2 + len(_faults.causes(self.from_logits))),
+                dtype=self._precision,
+                trainable=False,
+                autocast=False,
+                aggregation="sum",
+                synchronization="on_read",
+                name="sums",
+            )
 
     @entry_point
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
@@ -75,14 +78,28 @@ class _NatsPerUnit(keras.metrics.Metric):
             ValueError: For a wrong shape or type, and in an eager call for a wrong value
                 at a scored position. The state stays as it was.
         """
-        options = _tokens.Options(self.from_logits, self.mask_token_id, self._precision)
+        options = _tokens.Options(self.mask_token_id, self._precision)
         batch = read_batch(y_true, y_pred, sample_weight, self.from_logits, self._token_bytes)
-        old = self._read()
-        self._write(old, _tokens.summarize(_add_batch, options, batch, old))
+        with self._locked(batch.labels):
+            old = self._read()
+            self._write(old, _tokens.summarize(_add_batch, options, batch, old))
+
+    def reset_state(self) -> None:
+        with self._locked():
+            super().reset_state()
+
+    def _locked(self, x: Array = None) -> contextlib.AbstractContextManager[Any]:
+        """Keeps other threads from the state. A compiler could not translate a lock."""
+        return self._lock if backend.is_concrete(x) else contextlib.nullcontext()
 
     def _write(self, old: Array, state: Array) -> None:
         state = backend.to_tensor(state, old)
-        backend.check_assignable(old, state)
+        if backend.is_tracer(state) and not backend.is_tracer(old) and not _keras.is_stateless():
+            raise ValueError(
+                "`update_state` cannot change a metric inside `jax.jit` or another JAX "
+                "transformation. Pass the state in and out instead: "
+                "`state = metric.stateless_update_state(state, y_true, y_pred)`."
+            )
         self._state.assign(state)
 
     def _read(self) -> Array:
@@ -93,15 +110,15 @@ class _NatsPerUnit(keras.metrics.Metric):
     @entry_point
     def result(self) -> Array:
         """Return the figure for all batches since the last reset; 0 if nothing was scored."""
-        state = readable(self._read())
-        xp = namespace(state)
-        sums = _totals.read(cast(state, "float64") if xp is np else state)
-        if xp is np and sums[2:].any() and not is_building():
-            causes = [cause for cause, n in zip(_faults.CAUSES, sums[2:], strict=True) if n]
-            warnings.warn(
+        with self._locked():
+            state = readable(self._read())
+            xp = namespace(state)
+            sums = _running_sums.read(cast(state, "float64") if xp is np else state)
+        if xp is np and sums[2:].any() and not _keras.is_building():
+            causes = itertools.compress(_faults.causes(self.from_logits).values(), sums[2:])
+            _faults.warn(
                 f"`{self.name}` is NaN until it is reset, because of bad input in a compiled "
-                f"step: {' '.join(causes)}",
-                stacklevel=2,
+                f"step: {' '.join(causes)}"
             )
         nats, units = sums[0], sums[1]
         figure = self._figure(xp.where(xp.isfinite(units), nats / units, math.nan))
@@ -119,11 +136,15 @@ class _NatsPerUnit(keras.metrics.Metric):
                 raise ValueError(
                     f"`metrics` must hold instances of {type(self).__name__}. Received: {other!r}"
                 )
-        state = old = self._read()
-        for other in metrics:
-            theirs = readable(other._read())
-            state = _totals.add(_totals.add(state, theirs[0]), theirs[1])
-        self._write(old, state)
+        parts = [part for other in metrics for part in other._snapshot()]
+        with self._locked():
+            old = self._read()
+            self._write(old, functools.reduce(_running_sums.add, parts, old))
+
+    def _snapshot(self) -> tuple[Array, Array]:
+        with self._locked():
+            state = readable(self._read())
+            return state[0] + 0, state[1] + 0  # Copies: torch assigns in place.
 
     def get_config(self) -> dict[str, Any]:
         ids = self.mask_token_id
@@ -146,8 +167,8 @@ class Perplexity(_NatsPerUnit):
     """The exponential of the weighted mean cross-entropy of all scored tokens.
 
     `exp(sum(w * -log p(label)) / sum(w))`, where a token's weight `w` is the product of
-    `sample_weight`, the `mask_token_id` mask and the Keras mask of `y_pred`. Keras passes
-    `sample_weight` only to the metrics in `compile(weighted_metrics=...)`.
+    `sample_weight`, the `mask_token_id` mask and the Keras mask of `y_pred`. Under
+    `compile(metrics=...)` every weight but 0 counts as 1; `weighted_metrics=` applies them.
 
     Args:
         from_logits: Whether `y_pred` holds logits. If not, it holds probabilities, and

@@ -12,13 +12,19 @@ if not HAS_GPU:
 
 
 @pytest.fixture(params=["numba", "no numba"])
-def both_installs(request, monkeypatch):
+def both_installs(request):
     """Run a test as with the `fast` extra, whatever the size of its input, and as without."""
-    module = "keras_perplexity._kernels.portable"
-    if request.param == "numba":
-        monkeypatch.setattr(f"{module}._MIN_NUMBA_VALUES", 1)
-    else:
-        monkeypatch.setattr(f"{module}._has_numba", False)
+    from keras_perplexity import _routes
+
+    with _routes.using(**{"first" if request.param == "numba" else "without": "numba"}):
+        yield
+
+
+@pytest.fixture
+def routes(caplog):
+    """A function that lists the routes taken so far, as the FAQ tells users to find them."""
+    caplog.set_level("DEBUG", "keras_perplexity")
+    return lambda: [r.args[0] for r in caplog.records if r.name == "keras_perplexity"]
 
 
 def pytest_addoption(parser):

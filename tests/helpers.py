@@ -18,6 +18,11 @@ COMPILED = {"jax": ["jit"], "tensorflow": ["graph", "unknown sizes", "xla"], "to
 COMPILED = COMPILED.get(BACKEND, [])
 every_mode = pytest.mark.parametrize("mode", ["eager", *COMPILED])
 compiled_modes = pytest.mark.parametrize("mode", COMPILED)
+STEPS = {
+    "jax": [{"run_eagerly": True}, {"jit_compile": True}],
+    "tensorflow": [{"run_eagerly": True}, {"jit_compile": False}, {"jit_compile": True}],
+    "torch": [{"jit_compile": False}, {"jit_compile": True}],
+}.get(BACKEND, [{}])
 
 
 def only(*backends):

@@ -128,9 +128,56 @@ def test_a_softmax_output_as_logits_is_refused():
 
 
 @every_mode
+@pytest.mark.parametrize(
+    ("dtype", "width"),
+    [("float32", 8), ("float32", 50_257), ("bfloat16", 300), ("float16", 32_000)],
+)
+def test_probabilities_as_logits_are_refused(mode, dtype, width):
+    labels, logits = batch((2, 3), width)
+    p, weights = softmax(logits).astype(dtype), np.float32([[0, 1, 1], [1, 1, 0]])
+    p[weights == 0] = -1  # Only scored rows tell.
+    loss = TokenCrossentropy()
+    if mode == "eager":
+        for function in (Perplexity(True), loss):
+            for scores in (p, tensor(p)):
+                with pytest.raises(ValueError, match=r"holds probabilities.*position \(0, 1\)"):
+                    function(labels, scores, weights)
+        return
+    assert np.isnan(array(run(mode, lambda *args: loss(*args), labels, p, weights)))
+    with pytest.warns(UserWarning, match="holds probabilities"):
+        assert np.isnan(array(update(mode, Perplexity(True), labels, p, weights).result()))
+
+
+@every_mode
+def test_logits_that_look_like_probabilities_are_not_refused(mode):
+    rng = np.random.default_rng(0)
+    cases = [np.zeros((2, 10)), np.eye(10)[:2], np.full((2, 10), 0.1), [[0.1, 0.2, 0.3, 0.4]]]
+    for logits in map(np.float32, [*cases, rng.random((2, 8)), rng.random((1, 500)) / 250]):
+        labels = np.ones(len(logits), "int32")
+        losses = run(mode, lambda y, x: token_nll(y, x, True), labels, logits)
+        assert_close(losses, oracle.nll(labels, logits))
+
+
+@only("numpy")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_uniform_noise_is_never_taken_for_probabilities(dtype):
+    rng = np.random.default_rng(0)
+    for width in rng.integers(1, 14, size=2000):
+        assert np.isfinite(token_nll([0], rng.random((1, width)).astype(dtype), True))
+
+
+def test_warnings_point_at_the_callers_line():
+    metric = Perplexity()
+    metric.variables[0].assign(np.ones((2, 5)))
+    with pytest.warns(UserWarning, match="NaN until") as caught:
+        metric(LABELS, P)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@every_mode
 @pytest.mark.parametrize("from_logits", [True, False])
 def test_a_diverged_model_gives_nan_quietly(mode, from_logits):
-    metric = update(mode, Perplexity(from_logits), LABELS, changed(P, np.nan))
+    metric = update(mode, Perplexity(from_logits), LABELS, changed(2 * P, np.nan))
     assert np.isnan(array(metric.result()))
 
 
@@ -141,7 +188,7 @@ def test_weights_whose_sum_overflows_give_nan():
 @every_mode
 @pytest.mark.parametrize("function", [token_nll, TokenCrossentropy(reduction=None)])
 def test_the_loss_and_the_functions_share_the_rules(mode, function):
-    arrays = changed(LABELS, 11), P
+    arrays = changed(LABELS, 11), 2 * P
     if mode == "eager":
         with pytest.raises(ValueError, match="Received: 11 at position"):
             run(mode, function, *arrays)

@@ -2,8 +2,11 @@
 
 import socket
 
+import oracle
 import pytest
-from helpers import ROOT, only, python
+from helpers import ROOT, assert_close, batch, framework, only, python, run, tensor
+
+from keras_perplexity import token_nll
 
 pytestmark = pytest.mark.cpu
 SCRIPTS = ROOT / "tests" / "distributed"
@@ -39,3 +42,21 @@ def test_sharded_corpus_example_gives_the_report_of_one_process():
     one, two = (torchrun(ROOT / "examples" / "sharded_corpus.py", n) for n in (1, 2))
     assert one == two
     assert "bits per byte" in two
+
+
+@only("torch")
+@pytest.mark.parametrize("mode", ["eager", "compile"])
+def test_dtensor_logits(mode):
+    from torch.distributed import tensor as distributed
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    labels, logits = batch()
+    # torch's own stand-in for a group, which starts no threads. One rank holds the whole.
+    framework.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        mesh = distributed.init_device_mesh("cpu", (1,))
+        sharded = distributed.distribute_tensor(tensor(logits), mesh, [distributed.Shard(2)])
+        losses = run(mode, lambda y: token_nll(y, sharded, True), labels)
+    finally:
+        framework.distributed.destroy_process_group()
+    assert_close(losses, oracle.nll(labels, logits))

@@ -7,17 +7,15 @@ import oracle
 import pytest
 from helpers import array, assert_close, batch, framework, only, run, softmax
 
-from keras_perplexity import token_nll
+from keras_perplexity import _routes, token_nll
 
 pytestmark = [only("jax"), pytest.mark.cpu]
 
 
 @pytest.fixture(autouse=True)
-def _at_any_size(monkeypatch):
-    monkeypatch.setattr("keras_perplexity._kernels.jax._SMALL", 0)
-    framework.clear_caches()
-    yield
-    framework.clear_caches()
+def _at_any_size():
+    with _routes.using("fixed_point"):
+        yield
 
 
 def losses(labels, scores, from_logits=True):

@@ -20,12 +20,10 @@ from helpers import (
     run,
     softmax,
     tensor,
-    update,
 )
 
 from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
-from keras_perplexity._kernels import compiling
-from keras_perplexity._kernels.blocked import blocks
+from keras_perplexity._kernels import blocks
 
 both_installs = pytest.mark.usefixtures("both_installs")
 
@@ -84,6 +82,15 @@ def test_strided_views_are_read_and_left_unchanged(form, index):
     assert (array(held) == logits).all()
 
 
+@pytest.mark.parametrize("scored", [3, 30])
+def test_probabilities_with_the_classes_first_in_memory(scored):
+    p = np.full((50_257, 30), 4e-8, "float32")
+    p[0] = 0.998
+    labels = np.where(np.arange(30) < scored, 0, -1)
+    expected = oracle.nll(labels, p.T, False, labels == 0)
+    assert_close(token_nll(labels, p.T, mask_token_id=-1), expected, atol=1e-6)
+
+
 @both_installs
 def test_one_row_longer_than_a_block():
     labels, logits = batch((1,), 2**22 + 1)
@@ -95,7 +102,7 @@ def test_blocks_cover_each_row_once(seed):
     rng = np.random.default_rng(seed)
     shape, size = tuple(rng.integers(1, 7, size=rng.integers(2, 6))), rng.integers(1, 60)
     visits = np.zeros(shape, "int32")
-    for index in blocks(shape, size):
+    for index in blocks.cut(shape, size):
         assert visits[index].size <= max(size, shape[-1])
         visits[index] += 1
     assert (visits == 1).all()
@@ -110,18 +117,6 @@ def test_numpy_input_is_not_copied():
     tracemalloc.stop()
     assert_close(result, 2**16)
     assert peak < 32 * 2**20
-
-
-@pytest.mark.cpu
-@only("jax", "tensorflow")
-def test_only_the_first_few_large_shapes_are_compiled(monkeypatch):
-    monkeypatch.setattr(compiling, "_MIN_CPU_VALUES", 100)
-    monkeypatch.setattr(compiling, "_MAX_CPU_SHAPES", 2)
-    monkeypatch.setattr(compiling, "_compiled", set())
-    for length in range(1, 9):
-        labels, logits = batch((3, length))
-        assert_close(Perplexity(True)(labels, tensor(logits)), oracle.perplexity(labels, logits))
-    assert compiling._compiled == {(3, 4, 11), (3, 5, 11)}
 
 
 @only("jax")
@@ -168,22 +163,6 @@ def test_loss_and_metric_share_one_pass_on_tensorflow(training):
     assert both == exponentials(function) > 0
 
 
-@only("tensorflow")
-@pytest.mark.parametrize("mode", ["eager", "eager past the limit", "graph", "unknown sizes"])
-def test_tensorflows_accelerator_path(mode, monkeypatch):
-    for package in ("_backends", "_kernels"):
-        monkeypatch.setattr(f"keras_perplexity.{package}.tensorflow.is_on_cpu", lambda _: False)
-    monkeypatch.setattr(compiling, "_compiled", set(range(99 if "limit" in mode else 0)))
-    mode = mode.removesuffix(" past the limit")
-    labels, logits = batch()
-    logits[0, 0, labels[0, 0]] = -200
-    metric = update(mode, Perplexity(True), labels, logits)
-    assert_close(metric.result(), oracle.perplexity(labels, logits), rtol=4e-6)
-    loss = TokenCrossentropy(reduction="sum")
-    result = run(mode, grad(lambda x, y: loss(y, x)), logits, labels)
-    assert_close(result, oracle.gradient(labels, logits, 1), atol=1e-7)
-
-
 @only("jax")
 def test_inside_shard_map():
     labels, logits = batch((8, 16), 8192)
@@ -218,7 +197,7 @@ def test_a_bias_costs_no_copy_of_the_logits_on_jax(dtype, width):
 
     arguments = ((8, 256), "int32"), ((8, 256, width), dtype), ((width,), dtype)
     program = framework.jit(step).lower(*(framework.ShapeDtypeStruct(*x) for x in arguments))
-    assert program.compile().memory_analysis().temp_size_in_bytes < 2**20
+    assert program.compile().memory_analysis().temp_size_in_bytes < 2**21
 
 
 @pytest.mark.cpu

@@ -14,6 +14,7 @@ from helpers import (
     grad,
     gradient,
     language_model,
+    only,
     padded_text,
     run,
     softmax,
@@ -74,11 +75,19 @@ def test_gradient_and_exact_zeros_under_masks(mode, dtype, shape, rtol):
 @trains
 @every_mode
 @pytest.mark.parametrize("own", [-59, -80, -1e9, -np.inf])
-def test_gradient_of_a_hopeless_token(mode, own):
+def test_gradient_of_a_hopeless_token_of_tiny_weight(mode, own):
     logits = np.float32([[own, 0, 0.5], [1, 2, 3]])
     loss = TokenCrossentropy(reduction="sum")
-    result = gradient(mode, lambda x, y: 1e-7 * loss(y, x), logits, [0, 1])
-    assert_close(result, oracle.gradient([0, 1], logits, 1e-7), rtol=1e-5)
+    result = gradient(mode, lambda x, y: 1e-25 * loss(y, x), logits, [0, 1])
+    assert_close(result, oracle.gradient([0, 1], logits, 1e-25), rtol=1e-5, atol=1e-33)
+
+
+@trains
+def test_gradient_of_logits_with_a_large_offset():
+    labels, logits = batch()
+    logits += np.float32(1e6)
+    result = gradient("eager", lambda x: TokenCrossentropy(reduction="sum")(labels, x), logits)
+    assert_close(result, oracle.gradient(labels, logits, 1), rtol=1e-5)
 
 
 @trains
@@ -118,6 +127,50 @@ def test_nothing_scored_gives_zero(mode, reduction):
 
 def test_call_gives_each_tokens_loss():
     assert_close(TokenCrossentropy().call(*batch()), oracle.nll(*batch()))
+
+
+class Squared(TokenCrossentropy):
+    def call(self, y_true, y_pred):
+        return keras.ops.square(super().call(y_true, y_pred))
+
+
+class Shifted(TokenCrossentropy):
+    def call(self, y_true, y_pred):
+        return super().call(y_true[:, 1:], y_pred[:, :-1])
+
+
+@every_mode
+def test_a_subclass_overrides_call(mode):
+    labels, logits = batch()
+    labels[0, 2:], weights = -100, np.float32([2, 0.5, 1])
+    losses = oracle.nll(labels, logits, scored=labels >= 0)
+    loss, count = Squared(-100), (labels >= 0).sum()
+    value = run(mode, lambda *args: loss(*args), labels, logits, weights)
+    assert_close(value, (weights[:, None] * losses**2).sum() / count)
+    if BACKEND != "numpy":
+        result = gradient(mode, lambda x, y: loss(y, x), logits, labels)
+        assert_close(result, oracle.gradient(labels, logits, 2 * losses / count), rtol=1e-5)
+
+
+def test_a_subclass_may_change_the_shape():
+    labels, logits = batch()
+    labels[0, 2:] = -100
+    expected = oracle.perplexity(labels[:, 1:], logits[:, :-1], labels[:, 1:] >= 0)
+    assert_close(Shifted(-100)(labels, logits), np.log(expected))
+
+
+def test_from_logits_may_be_stated():
+    assert_close(TokenCrossentropy(from_logits=True)(*batch()), oracle.nll(*batch()).mean())
+    with pytest.raises(ValueError, match="only logits"):
+        TokenCrossentropy(from_logits=False)
+
+
+@only("jax")
+def test_gradient_without_rank_promotion():
+    labels, logits = batch()
+    with framework.numpy_rank_promotion("raise"):
+        result = grad(lambda x: TokenCrossentropy(reduction="sum")(labels, x))(tensor(logits))
+    assert_close(result, oracle.gradient(labels, logits, 1), rtol=1e-5)
 
 
 def test_config_round_trip():

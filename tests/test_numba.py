@@ -1,22 +1,18 @@
 """The Numba kernel's own arithmetic and addressing, and life without it."""
 
-import functools
-import sys
-
 import numpy as np
 import oracle
 import pytest
-from helpers import assert_close, batch, only, tensor
+from helpers import assert_close, batch, only, python
 
-from keras_perplexity import Perplexity, token_nll
-from keras_perplexity._kernels import numba, portable
+from keras_perplexity import token_nll
+from keras_perplexity._kernels import numba
 
 
-def totals(scores, from_logits, wanted=True):
+def totals(scores, from_logits, scored=True):
     shape = scores.shape[:-1]
-    assert numba.can_read(scores)
-    wanted = np.broadcast_to(wanted, shape)
-    return numba.totals(scores, np.zeros(shape, "float32"), wanted, from_logits)
+    scored = np.broadcast_to(scored, shape)
+    return numba.totals(scores, np.zeros(shape, "float32"), scored, from_logits)
 
 
 @only("numpy")
@@ -50,8 +46,8 @@ def test_any_view_of_whole_rows(seed):
     scores = scores[*(slice(rng.integers(2), None, rng.integers(1, 3)) for _ in shape), 1:-1]
     scores = scores.transpose(*rng.permutation(len(shape)), -1)
     scores = np.broadcast_to(scores, (rng.integers(1, 3), *scores.shape))
-    wanted = rng.random(scores.shape[:-1]) < rng.random()
-    assert_close(totals(scores, True, wanted), np.exp(np.float64(scores)).sum(-1)[wanted])
+    scored = rng.random(scores.shape[:-1]) < rng.random()
+    assert_close(totals(scores, True, scored), np.exp(np.float64(scores)).sum(-1)[scored])
 
 
 def unaligned(x):
@@ -61,28 +57,34 @@ def unaligned(x):
 @pytest.mark.parametrize(
     "form", [lambda x: x[::-1], lambda x: x[..., ::-1], np.asfortranarray, np.float64, unaligned]
 )
-def test_other_layouts_are_left_to_numpy(form):
+def test_other_layouts_are_left_to_numpy(form, routes):
     labels, logits = batch((6, 7), 50_257)
-    assert not numba.can_read(form(logits))
     assert_close(token_nll(labels, form(logits), True), oracle.nll(labels, form(logits)))
+    assert routes() == ["numpy_blocks"]
 
 
-@pytest.mark.cpu
-@pytest.mark.parametrize(("length", "calls"), [(1, 0), (21, 1)])
-def test_large_tensors_go_to_numba(length, calls, monkeypatch):
-    seen, original = [], numba.totals
-    monkeypatch.setattr(numba, "totals", lambda *args: seen.append(1) or original(*args))
-    labels, logits = batch((2, length), 50_257)
-    assert_close(Perplexity(True)(labels, tensor(logits)), oracle.perplexity(labels, logits))
-    assert len(seen) == calls
+WITHOUT_NUMBA = """
+import sys, warnings, numpy as np, keras_perplexity as kp
+sys.modules["numba"] = None
+with warnings.catch_warnings(record=True, action="always") as caught:
+    for _ in range(2):
+        print(round(float(kp.Perplexity(True)([0] * 64, np.zeros((64, 50_000), "float32")))))
+print(*[(warning.filename, "slower path" in str(warning.message)) for warning in caught])
+"""
 
 
-@pytest.mark.cpu
-def test_a_numba_that_does_not_import_warns_once(monkeypatch):
-    monkeypatch.setitem(sys.modules, numba.__name__, None)
-    monkeypatch.setattr(portable, "_numba", functools.cache(portable._numba.__wrapped__))
+@only("numpy")
+def test_a_numba_that_does_not_import_warns_once():
+    assert python("-c", WITHOUT_NUMBA).splitlines() == ["50000", "50000", "('<string>', True)"]
+
+
+@only("numpy")
+def test_one_failed_call_does_not_turn_a_library_off(monkeypatch, routes):
     labels, logits = batch((6, 7), 50_257)
-    metric = Perplexity(True)
-    with pytest.warns(UserWarning, match="slower path"):
-        metric.update_state(labels, tensor(logits))
-    assert_close(metric(labels, tensor(logits)), oracle.perplexity(labels, logits))
+    with monkeypatch.context() as patch:
+        totals = numba.totals
+        patch.setattr(numba, "totals", lambda x, *rest: totals(x, *rest) if x.size == 1 else 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            token_nll(labels, logits, True)
+    assert_close(token_nll(labels, logits, True), oracle.nll(labels, logits))
+    assert routes() == ["numba", "numba"]

@@ -1,5 +1,7 @@
 """Files that released versions wrote must open whole. Never regenerate the fixtures."""
 
+import pickle
+
 import keras
 import numpy as np
 import oracle
@@ -24,6 +26,17 @@ def test_model_of_version_0_1():
         },
         rel=1e-5,
     )
+
+
+def test_pickles_of_version_0_2():
+    stored = pickle.loads((FIXTURES / "objects-0.2.pickle").read_bytes())
+    assert float(stored["perplexity"].result()) == pytest.approx(4)
+    assert float(stored["perplexity"]([0, 1], [[1, 3], [3, 1]])) == pytest.approx(4)
+    assert float(stored["bits_per_byte"].result()) == pytest.approx(0.5)
+    assert (stored["loss"].mask_token_id, stored["loss"].reduction) == (0, "sum")
+    assert stored["report"] == Report.load(FIXTURES / "report-1.json")
+    assert stored["report"].documents[0].perplexity == pytest.approx(256)
+    assert "bits per token" in str(stored["comparison"])
 
 
 def test_report_of_format_1():

@@ -1,13 +1,15 @@
 """The kernels' threads, among a user's own threads and processes."""
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import oracle
 import pytest
-from helpers import assert_close, batch, only, python, tensor
+from helpers import array, assert_close, batch, only, python, tensor
 
-from keras_perplexity import token_nll
+from keras_perplexity import Perplexity, token_nll
 from keras_perplexity._backends import backend
 from keras_perplexity._kernels.threads import share
 
@@ -36,11 +38,29 @@ def test_calls_from_several_threads_do_not_mix(monkeypatch):
         assert_close(result.result(), oracle.nll(labels, logits))
 
 
+def test_no_update_is_lost_between_threads():
+    metric, rounds, other = Perplexity(True), 50, Perplexity(True)
+    other.update_state([0], [[0.0, 0.0]])
+    batches = [batch((40,), 3000, seed) for seed in range(4)]
+
+    def work(data):
+        for _ in range(rounds):
+            metric.update_state(data[0], tensor(data[1]))
+            metric.merge_state([other])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, batches))
+    nats = sum(oracle.nll(*data).sum() for data in batches) + 4 * np.log(2)
+    assert array(metric.variables[0]).sum(0)[1] == 4 * rounds * 41
+    assert_close(metric.result(), np.exp(nats / (4 * 41)))
+
+
 @only("numpy")
-def test_an_error_in_a_task_reaches_the_caller(monkeypatch):
+def test_an_error_in_a_pool_thread_reaches_the_caller(monkeypatch):
     monkeypatch.setattr(backend, "threads", lambda: 4)
+    caller = threading.current_thread()
     with pytest.raises(ZeroDivisionError):
-        share(lambda tasks: [1 / task for task in tasks], [1] * 50 + [0])
+        share(lambda _: 1 / (threading.current_thread() is caller), [1] * 50)
 
 
 @only("numpy")

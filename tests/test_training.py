@@ -6,16 +6,11 @@ import keras
 import numpy as np
 import oracle
 import pytest
-from helpers import BACKEND, array, assert_close, language_model, only, padded_text, trains
+from helpers import BACKEND, STEPS, array, assert_close, language_model, only, padded_text, trains
 
 from keras_perplexity import BitsPerByte, Perplexity, TokenCrossentropy
 
 X, Y = padded_text()
-STEPS = {
-    "jax": [{"run_eagerly": True}, {"jit_compile": True}],
-    "tensorflow": [{"run_eagerly": True}, {"jit_compile": False}, {"jit_compile": True}],
-    "torch": [{"jit_compile": False}, {"jit_compile": True}],
-}.get(BACKEND, [{}])
 
 
 def keras_loss():
@@ -37,7 +32,7 @@ def test_masks_and_weights_in_evaluate_and_fit(options):
         **options,
     )
     weights, logits = np.linspace(0, 2, 8, dtype="float32"), array(model(X))
-    plain = oracle.perplexity(Y, logits, X != 0)
+    plain = oracle.perplexity(Y, logits, (X != 0) & (weights[:, None] != 0))
     weighted = oracle.perplexity(Y, logits, (X != 0) * weights[:, None])
     size = 4 if BACKEND == "torch" and options["jit_compile"] else 3
     runs = [evaluate(model, X, Y, sample_weight=weights, batch_size=size)]
@@ -53,18 +48,6 @@ def test_masks_and_weights_in_evaluate_and_fit(options):
 def test_keras_mask_in_a_standalone_call():
     p = language_model(mask_zero=True, activation="softmax")(X)
     assert_close(Perplexity()(Y, p), oracle.perplexity(Y, array(p), X != 0, from_logits=False))
-
-
-@trains
-def test_keras_mask_with_keras_own_loss():
-    """Keras drops the mask before metrics run in a JAX training step. See docs/faq.md."""
-    model = language_model(mask_zero=True)
-    metrics = [Perplexity(True), Perplexity(True, mask_token_id=0, name="by_id")]
-    model.compile(keras.optimizers.SGD(0.0), keras_loss(), metrics=metrics)
-    logs = model.fit(X, Y, validation_data=(X, Y), verbose=0).history
-    right, unmasked = (oracle.perplexity(Y, array(model(X)), w) for w in (X != 0, 1))
-    assert logs["val_perplexity"] + logs["by_id"] == pytest.approx([right] * 2, rel=2e-6)
-    assert logs["perplexity"][0] == pytest.approx(unmasked if BACKEND == "jax" else right, 2e-6)
 
 
 @trains
@@ -137,5 +120,26 @@ def test_a_diverged_model_keeps_training():
 def test_evaluate_names_the_cause_of_nan():
     model = language_model()
     model.compile(loss=keras_loss(), metrics=[Perplexity()])
-    with pytest.warns(UserWarning, match="from_logits=True"):
+    with pytest.warns(UserWarning, match="from_logits=True") as caught:
         assert math.isnan(evaluate(model, X, Y)["perplexity"])
+    assert {w.filename for w in caught if w.category is UserWarning} == {__file__}
+
+
+@only("jax")
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
+def test_a_softmax_model_is_refused_on_jax():
+    model = language_model(activation="softmax")
+    model.compile(loss=TokenCrossentropy(), metrics=[Perplexity(True)])
+    with pytest.warns(UserWarning, match="holds probabilities"):
+        assert np.isnan(list(evaluate(model, X, Y).values())).all()
+
+
+@trains
+def test_a_recurrent_model_with_padding_marked_by_weights():
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    model = keras.Sequential([layers.Embedding(11, 4), layers.GRU(4, return_sequences=True)])
+    model.add(layers.Dense(11))
+    model.compile(keras.optimizers.SGD(0.0), keras_loss(), metrics=[Perplexity(True)])
+    logs = model.fit(X, Y, sample_weight=np.float32(Y != 0), verbose=0).history
+    assert_close(logs["perplexity"][0], oracle.perplexity(Y, array(model(X)), Y != 0))

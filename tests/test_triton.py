@@ -39,11 +39,11 @@ def test_losses_and_gradients(kernels, view, width, dtype):
     before = array(scores)
     labels = batch(scores.shape[:-1], scores.shape[-1])[0].astype("int32")
     scored = np.arange(labels.size).reshape(labels.shape) != 1
-    rows = kernels.reduce_rows(scores, tensor(labels), tensor(scored), True, "float32")
+    rows = kernels.row_sums(scores, tensor(labels), tensor(scored), True, "float32")
     target, shift, total = array(rows)[:, scored]
     assert_close(shift - target + np.log(total), oracle.nll(labels, before)[scored], atol=1e-6)
-    upstream = framework.stack([-framework.ones_like(rows[0]), rows[0], 1 / rows[2]])
-    result = kernels.gradient(scores, tensor(labels), tensor(scored), rows[1], upstream)
+    factors = -framework.ones_like(rows[0]), rows[1], 1 / rows[2]
+    result = kernels.gradient(scores, tensor(labels), tensor(scored), factors, True)
     tolerance = 1e-5 if dtype == "float32" else 1e-3
     assert_close(result, oracle.gradient(labels, before, scored), tolerance, atol=1e-7)
     assert (array(scores) == before).all()
@@ -54,7 +54,7 @@ def test_overflow_and_infinities(kernels):
     logits[:, 0], logits[3:, 49] = [-70, -1e4, -math.inf, 0, 0], [-math.inf, math.nan]
     labels = np.zeros(5, "int32")
     tensors = map(tensor, (logits, labels, labels == 0))
-    target, shift, total = array(kernels.reduce_rows(*tensors, True, "float32"))
+    target, shift, total = array(kernels.row_sums(*tensors, True, "float32"))
     assert_close(shift - target + np.log(total), oracle.nll(labels, logits))
 
 
@@ -62,14 +62,14 @@ def test_overflow_and_infinities(kernels):
 def test_probabilities(kernels, dtype):
     p = 3 * softmax(batch((3,), 50)[1]).astype(dtype)
     p[1, 0], p[2, 20] = -1e-9, -1e-9
-    rows = array(kernels.reduce_rows(tensor(p), tensor([5] * 3), tensor([True] * 3), False, dtype))
+    rows = array(kernels.row_sums(tensor(p), tensor([5] * 3), tensor([True] * 3), False, dtype))
     assert_close(rows[2], [3, -math.inf, -math.inf])
     assert_close(rows[0], p[:, 5])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["eager", "inductor"])
-def test_more_than_two_billion_logits_without_a_copy(mode):
+def test_more_than_two_billion_logits_without_a_copy(mode, routes):
     torch = framework
     logits = torch.randn((5, 2049, 262_147), dtype=torch.bfloat16, device="cuda")
     labels = torch.randint(262_147, (5, 2048), device="cuda")
@@ -78,7 +78,7 @@ def test_more_than_two_billion_logits_without_a_copy(mode):
     torch.cuda.reset_peak_memory_stats()
     losses = function(labels, logits[:, :-1], True)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2**20
-    assert importlib.import_module("keras_perplexity._kernels.torch")._use_triton
+    assert routes()[-1] == "triton"
     last_labels, last = array(labels[-1, -4:]), array(logits[-1, -5:-1])
     assert_close(losses[-1, -4:], oracle.nll(last_labels, last))
     TokenCrossentropy(reduction="sum")(labels, logits.requires_grad_()[:, :-1]).backward()
@@ -86,8 +86,8 @@ def test_more_than_two_billion_logits_without_a_copy(mode):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("both_installs")  # It restores what is installed.
 def test_the_blocked_path_serves_when_triton_fails(kernels, monkeypatch):
-    monkeypatch.setattr("keras_perplexity._kernels.torch._use_triton", True)
     monkeypatch.setattr(kernels, "_launch", None)
     labels, logits = batch((3, 37), 50_257)
     logits[0, 0, labels[0, 0]] = -200

@@ -1,13 +1,13 @@
-"""The adapter for the active Keras backend. No other module asks which that is."""
+"""The adapter for the active Keras backend. No other module asks Keras which that is."""
 
 import importlib
 
 import keras
 
-from keras_perplexity._backends.portable import Array, Backend
+from keras_perplexity._backends.base import Array, Backend
 
-_active = keras.backend.backend()
-NAME = _active if _active in ("jax", "tensorflow", "torch") else "portable"
-backend: Backend = importlib.import_module(f"{__name__}.{NAME}").backend
+_name = keras.backend.backend()
+_module = _name if _name in ("jax", "tensorflow", "torch") else "base"
+backend: Backend = importlib.import_module(f"{__name__}.{_module}").backend
 
-__all__ = ["NAME", "Array", "backend"]
+__all__ = ["Array", "backend"]

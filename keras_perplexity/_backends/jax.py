@@ -1,73 +1,49 @@
 """The JAX adapter."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
+from jax.sharding import NamedSharding, PartitionSpec
 
-from keras_perplexity._backends.portable import Array, Backend, probe_mask
-
-
-class _AttachMask(keras.layers.Layer):
-    """Keras has no setter for masks, but attaches a layer's mask to its output."""
-
-    def call(self, inputs: tuple[Array, Array]) -> Array:
-        return inputs[0]
-
-    def compute_mask(self, inputs: tuple[Array, Array], previous_mask: Any) -> Array:
-        return inputs[1]
-
-
-@jax.custom_jvp
-def _attach_to_primal(x: Array, mask: Array) -> Array:
-    return x
-
-
-@_attach_to_primal.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    _AttachMask(name="attach_mask", autocast=False)(primals)
-    return primals[0], tangents[0]
+from keras_perplexity._backends.base import Array, Backend, Function, make_xp
 
 
 @functools.lru_cache(maxsize=32)
-def _jit(
-    function: Callable[..., Any], static: tuple[Any, ...], home: Any, shapes: Any
-) -> Callable[..., Any]:
+def _jit(function: Function, static: tuple[Any, ...], home: Any, mesh: Any, _: Any) -> Function:
     """A function for each set of shapes, so that dropping it frees the compiled program."""
-    return jax.jit(functools.partial(function, *static), out_shardings=(None, None, home))
+    function = functools.partial(function, *static)
+    if mesh is not None:  # With explicit axes, each gather would have to state its sharding.
+        whole, axes = NamedSharding(mesh, PartitionSpec()), mesh.explicit_axes
+        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=whole)
+    return jax.jit(function, out_shardings=(None, None, home))
 
 
 _copy = jax.jit(lambda x: x)
 
 
 class JaxBackend(Backend):
-    xp = jnp
+    name = "jax"
+    xp = make_xp(jnp)
     compiles_each_shape = True
+    cond = staticmethod(jax.lax.cond)
 
     def is_tensor(self, x: object) -> bool:
         return isinstance(x, jax.Array)
 
     def is_concrete(self, x: Array) -> bool:
-        if isinstance(x, jax.core.Tracer):
+        if self.is_tracer(x):
             return False
         return not self.is_tensor(x) or x.is_fully_addressable or x.is_fully_replicated
 
-    def prefers_numpy(self, scores: Array) -> bool:
-        return not self.is_tensor(scores) or [d.platform for d in scores.devices()] == ["cpu"]
+    def is_tracer(self, x: Any) -> bool:
+        return isinstance(x, jax.core.Tracer)
 
-    def fused(self, function: Callable[..., Any], static: tuple[Any, ...], *tensors: Any) -> Any:
-        leaves, home = jax.tree.leaves(tensors), None
-        if not any(isinstance(x, jax.core.Tracer) for x in leaves):
-            device, *others = set().union(*(x.devices() for x in leaves))
-            if device.platform == "gpu" and not others:  # Saves a slow transfer of the flag.
-                home = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
-        return _jit(function, static, home, tuple(x.shape for x in leaves))(*tensors)
-
-    def stop_gradient(self, x: Array) -> Array:
-        return jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
+    def device(self, x: Array) -> str:
+        first, *others = jax.devices() if self.is_tracer(x) else x.devices()
+        return "cpus" if first.platform == "cpu" and others else first.platform
 
     def to_tensor(self, x: Array, like: Array = None) -> Array:
         if self.is_tensor(x):
@@ -75,30 +51,55 @@ class JaxBackend(Backend):
         # For states and results a compiled copy is quicker, and their shapes are few.
         return _copy(x) if x.size <= 10 and x.ndim <= 2 else jax.device_put(x)
 
-    def keras_mask(self, x: Any) -> Array | None:
-        if isinstance(x, jax.core.Tracer):
-            return probe_mask(x)
-        return super().keras_mask(x)
+    def arange(self, count: Any, like: Array) -> Array:
+        return jnp.arange(count, dtype="int32")
 
-    def carry_mask(self, x: Array) -> None:
-        # In training the loss gets the tracer of `jax.grad`, which has the mask, and the
-        # metrics get its primal value, which has none. A JVP rule is handed that value.
-        if isinstance(x, jax.core.Tracer) and (mask := self.keras_mask(x)) is not None:
-            _attach_to_primal(x, mask)
+    def take(self, x: Array, indices: tuple[Array, ...]) -> Array:
+        # On a CPU, XLA stores computed bfloat16 values whole before it gathers rows of them.
+        widen = x.dtype == "bfloat16" and self.is_tracer(x) and self.device(x) == "cpu"
+        return (x.astype("float32") if widen else x)[indices].astype(x.dtype)
 
-    def check_assignable(self, old: Array, new: Array) -> None:
-        if isinstance(old, jax.core.Tracer) or not isinstance(new, jax.core.Tracer):
-            return
-        with keras.StatelessScope(initialize_variables=False) as scope:
-            stateless = scope.original_scope is not None
-        if not stateless and not keras.config.is_nnx_enabled():
-            raise ValueError(
-                "`update_state` cannot change a metric inside `jax.jit` or another JAX "
-                "transformation. Pass the state in and out instead: "
-                "`state = metric.stateless_update_state(state, y_true, y_pred)`."
-            )
+    def pick(self, x: Array, columns: Array) -> Array:
+        return jnp.take_along_axis(x, columns[..., None], -1, mode="promise_in_bounds")[..., 0]
 
-    def predictor(self, model: keras.Model, eager: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def stop_gradient(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x) if self.is_tracer(x) else x
+
+    def with_gradient(self, forward: Function, backward: Function, x: Array, *rest: Array) -> Array:
+        function = jax.custom_jvp(lambda *args: forward(*args))
+
+        @function.defjvp
+        def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+            y = function(*primals)
+            transposed = jax.linear_transpose(lambda upstream: backward(upstream, y, *primals), y)
+            return y, transposed(tangents[0].astype(y.dtype))[0]
+
+        return function(x, *rest)
+
+    def on_primal(self, visit: Function, *tensors: Array) -> None:
+        function = jax.custom_jvp(lambda *tensors: tensors[0])
+
+        @function.defjvp
+        def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+            visit(*primals)
+            return primals[0], tangents[0]
+
+        function(*tensors)
+
+    def as_one_program(self, function: Function, static: tuple[Any, ...], *tensors: Any) -> Any:
+        leaves, home = jax.tree.leaves(tensors), None
+        if not any(map(self.is_tracer, leaves)):
+            device, *others = set().union(*(x.devices() for x in leaves))
+            if device.platform == "gpu" and not others:  # Saves a slow transfer of the flag.
+                home = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
+        meshes = (jax.typeof(x).sharding.mesh for x in leaves)
+        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        return _jit(function, static, home, mesh, tuple(x.shape for x in leaves))(*tensors)
+
+    def register(self, kind: type, flatten: Function, unflatten: Function) -> None:
+        jax.tree_util.register_pytree_node(kind, flatten, unflatten)
+
+    def predictor(self, model: keras.Model, eager: Function) -> Function:
         call = jax.jit(lambda *args: model.stateless_call(*args, training=False)[0])
         groups = model.trainable_variables, model.non_trainable_variables
         return functools.partial(call, *([v.value for v in group] for group in groups))

@@ -1,38 +1,47 @@
 """The TensorFlow adapter."""
 
-import types
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_perplexity._backends.portable import Array, Backend
+from keras_perplexity._backends.base import Array, Backend, Function, make_xp
+
+
+def _where(mask: Array, a: Any, b: Any) -> Array:
+    dtype = a.dtype if tf.is_tensor(a) else b.dtype
+    return tf.where(mask, tf.convert_to_tensor(a, dtype), tf.convert_to_tensor(b, dtype))
+
+
+@functools.cache
+def _device_type(name: str) -> str:
+    # A graph's tensors are placed later, on an accelerator if there is one.
+    kinds = [device.device_type for device in tf.config.list_logical_devices()]
+    return (tf.DeviceSpec.from_string(name).device_type or kinds[-1]).lower()
+
+
+@functools.cache
+def _compiled(function: Function) -> Function:
+    return tf.function(function, jit_compile=True, autograph=False)
 
 
 class TensorFlowBackend(Backend):
-    compiles_each_shape = True
-    sum_dtype = "float64"
-    xp = types.SimpleNamespace(
-        abs=tf.abs,
+    name = "tensorflow"
+    xp = make_xp(
+        tf,
+        all=tf.reduce_all,
         amax=tf.reduce_max,
         any=tf.reduce_any,
-        bool=tf.bool,
-        broadcast_to=tf.broadcast_to,
         clip=tf.clip_by_value,
-        concatenate=lambda tensors: tf.concat(tensors, 0),
-        exp=tf.exp,
-        floor=tf.floor,
+        concatenate=lambda tensors, axis=0: tf.concat(tensors, axis),
         isfinite=tf.math.is_finite,
         log=tf.math.log,
-        ones_like=tf.ones_like,
-        reshape=tf.reshape,
-        squeeze=tf.squeeze,
-        stack=tf.stack,
         sum=tf.reduce_sum,
-        where=lambda mask, a, b: tf.where(mask, *_same_dtype(a, b)),
-        zeros_like=tf.zeros_like,
+        where=_where,
     )
+    compiles_each_shape = True
+    cond = staticmethod(tf.cond)
 
     def is_tensor(self, x: object) -> bool:
         return isinstance(x, tf.Tensor)
@@ -40,14 +49,8 @@ class TensorFlowBackend(Backend):
     def is_concrete(self, x: Array) -> bool:
         return tf.executing_eagerly()
 
-    def prefers_numpy(self, scores: Array) -> bool:
-        return not self.is_tensor(scores) or is_on_cpu(scores)
-
-    def tracks_gradient(self, x: Array) -> bool:
-        return self.is_tensor(x) and x.dtype.is_floating
-
-    def stop_gradient(self, x: Array) -> Array:
-        return x if tf.executing_eagerly() or not self.is_tensor(x) else tf.stop_gradient(x)
+    def device(self, x: Array) -> str:
+        return _device_type(x.device)
 
     def unwrap(self, x: Any) -> Any:
         x = super().unwrap(x)
@@ -56,7 +59,7 @@ class TensorFlowBackend(Backend):
                 f"Expected a dense tensor. Received a {type(x).__name__}. Pad it, and "
                 "mask the padding with `mask_token_id` or `sample_weight`."
             )
-        x = tf.convert_to_tensor(x) if tf.is_tensor(x) else x
+        x = tf.convert_to_tensor(x) if tf.is_tensor(x) and not self.is_tensor(x) else x
         if self.is_tensor(x) and x.shape.rank is None:
             raise ValueError("Received a tensor of unknown rank. Use `tf.ensure_shape`.")
         return x
@@ -67,8 +70,18 @@ class TensorFlowBackend(Backend):
     def cast(self, x: Array, dtype: str) -> Array:
         return tf.cast(x, dtype)
 
-    def take(self, x: Array, indices: Array) -> Array:
-        return tf.gather(x, indices)
+    def long_sum(self, x: Array, axis: Any) -> Array:
+        wide = "float64" if self.device(x) == "cpu" else x.dtype  # A CPU adds one by one.
+        return tf.cast(tf.reduce_sum(tf.cast(x, wide), axis), x.dtype)
+
+    def arange(self, count: Any, like: Array) -> Array:
+        return tf.range(count)
+
+    def take(self, x: Array, indices: tuple[Array, ...]) -> Array:
+        return tf.gather_nd(x, tf.stack(indices, -1))
+
+    def pick(self, x: Array, columns: Array) -> Array:
+        return tf.gather(x, columns, batch_dims=columns.shape.rank)
 
     def shape(self, x: Array) -> tuple[Any, ...]:
         return tuple(tf.shape(x)[i] if n is None else n for i, n in enumerate(x.shape))
@@ -84,30 +97,39 @@ class TensorFlowBackend(Backend):
     def mean_over_replicas(self, total: Array, count: Array) -> Array:
         replica = tf.distribute.get_replica_context()
         if replica is not None and replica.num_replicas_in_sync > 1:
-            # Replicas' losses are added up, so each returns its share of the mean.
-            total, count = replica.all_reduce("SUM", [total, count])
-            count *= replica.num_replicas_in_sync
+            try:
+                total, count = replica.all_reduce("SUM", [total, count])
+            except RuntimeError as error:
+                # In a loop or a function of its own a replica cannot meet the others. The
+                # mean is then its own, as with Keras's losses.
+                if "merge_call" not in str(error):
+                    raise
+            count *= replica.num_replicas_in_sync  # The replicas' losses will be added up.
         return super().mean_over_replicas(total, count)
 
-    def predictor(self, model: keras.Model, eager: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def tracks_gradient(self, x: Array) -> bool:
+        return self.is_tensor(x) and x.dtype.is_floating
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x if tf.executing_eagerly() or not self.is_tensor(x) else tf.stop_gradient(x)
+
+    def with_gradient(self, forward: Function, backward: Function, x: Array, *rest: Array) -> Array:
+        def gradient(upstream: Array) -> Array:
+            return tf.cast(backward(tf.convert_to_tensor(upstream), y, x, *rest), x.dtype)
+
+        y = tf.custom_gradient(lambda x: (forward(x, *rest), gradient))(x)
+        return y
+
+    def compiled(self, function: Function) -> Function:
+        return _compiled(function)
+
+    def run(self, function: Function, *args: Any, **kwargs: Any) -> Any:
+        return _run_without_autograph(self, function, *args, **kwargs)
+
+    def predictor(self, model: keras.Model, eager: Function) -> Function:
         compiled = tf.function(eager, jit_compile=True)
         # A direct call would warn of retracing, though the shapes are few.
         return lambda inputs: compiled.get_concrete_function(inputs)(inputs)
-
-    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return _run_without_autograph(self, function, *args, **kwargs)
-
-
-def is_on_cpu(x: tf.Tensor) -> bool:
-    if device := tf.DeviceSpec.from_string(x.device).device_type:
-        return device == "CPU"
-    # A graph's tensors are placed later, on an accelerator if there is one.
-    return all(other.device_type == "CPU" for other in tf.config.list_logical_devices())
-
-
-def _same_dtype(a: Any, b: Any) -> tuple[Array, Array]:
-    dtype = a.dtype if tf.is_tensor(a) else b.dtype
-    return tf.convert_to_tensor(a, dtype), tf.convert_to_tensor(b, dtype)
 
 
 _run_without_autograph = tf.autograph.experimental.do_not_convert(Backend.run)

@@ -1,18 +1,41 @@
 """The PyTorch adapter."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import torch
 
-from keras_perplexity._backends.portable import Array, Backend
+from keras_perplexity._backends.base import Array, Backend, Function, make_xp
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Function, backward: Function, *tensors: Array) -> Array:
+        y = forward(*tensors)
+        ctx.save_for_backward(y, *tensors)
+        ctx.gradient = backward
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Array) -> tuple[Array, ...]:
+        y, x, *rest = ctx.saved_tensors
+        return None, None, ctx.gradient(upstream, y, x, *rest).to(x.dtype), *[None] * len(rest)
+
+
+@torch.library.custom_op("keras_perplexity::stored", mutates_args=())
+def _stored(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+_stored.register_fake(lambda x: torch.empty_like(x))
 
 
 class TorchBackend(Backend):
-    xp = torch
+    name = "torch"
+    xp = make_xp(torch)
 
     def is_tensor(self, x: object) -> bool:
         return isinstance(x, torch.Tensor)
@@ -24,26 +47,20 @@ class TorchBackend(Backend):
             return True
         return not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
-    def prefers_numpy(self, scores: Array) -> bool:
-        if not self.is_tensor(scores) or scores.is_cpu:
-            return True
-        # A few small transfers cost less than fifty launches, unless the kernel hides those.
-        return scores.numel() <= min(2**25, 2**14 * scores.shape[-1])
+    def device(self, x: Array) -> str:
+        return "cpu" if x.is_cpu else x.device.type
+
+    def strides(self, x: Array) -> tuple[int, ...]:
+        return x.stride()
 
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    def tracks_gradient(self, x: Array) -> bool:
-        return self.is_tensor(x) and x.requires_grad and torch.is_grad_enabled()
-
-    def stop_gradient(self, x: Array) -> Array:
-        return x.detach() if self.is_tensor(x) and x.requires_grad else x
-
     def unwrap(self, x: Any) -> Any:
         x = super().unwrap(x)
-        if torch.compiler.is_compiling():
-            return x if self.is_tensor(x) else torch.as_tensor(x)
-        return x.full_tensor() if hasattr(x, "full_tensor") else x  # A DTensor.
+        if torch.compiler.is_compiling() and not self.is_tensor(x):
+            return torch.as_tensor(x)
+        return x.full_tensor() if hasattr(type(x), "full_tensor") else x  # A DTensor.
 
     def to_numpy(self, x: Array) -> np.ndarray:
         if x.dtype == torch.bfloat16:
@@ -52,13 +69,25 @@ class TorchBackend(Backend):
 
     def to_tensor(self, x: Array, like: Array = None) -> Array:
         if not self.is_tensor(x):
-            if not self.is_tensor(like):
-                return keras.ops.convert_to_tensor(x, x.dtype.name)
-            x = torch.as_tensor(x) if torch.compiler.is_compiling() else _from_numpy(x)
-        return x.to(like.device) if self.is_tensor(like) else x
+            if torch.compiler.is_compiling():
+                x = torch.as_tensor(x)
+            elif x.dtype == "bfloat16":
+                x = _from_numpy(x.view("int16")).view(torch.bfloat16)
+            else:
+                x = _from_numpy(x)
+            like = like if self.is_tensor(like) else keras.ops.convert_to_tensor(_NOTHING)
+        if not self.is_tensor(like):
+            return x
+        return (x.float() if like.is_mps and x.dtype == torch.float64 else x).to(like.device)
 
     def cast(self, x: Array, dtype: str) -> Array:
         return x.to(getattr(torch, dtype))
+
+    def arange(self, count: Any, like: Array) -> Array:
+        return torch.arange(count, device=like.device)
+
+    def pick(self, x: Array, columns: Array) -> Array:
+        return x.gather(-1, columns[..., None].long())[..., 0]
 
     def mean_over_replicas(self, total: Array, count: Array) -> Array:
         # A collective is safe only when the user has declared that all ranks run in step.
@@ -76,6 +105,28 @@ class TorchBackend(Backend):
             total, count = sums[0] + ranks * local, sums[1]
         return super().mean_over_replicas(total, count)
 
+    def tracks_gradient(self, x: Array) -> bool:
+        return self.is_tensor(x) and x.requires_grad and torch.is_grad_enabled()
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x.detach() if self.is_tensor(x) and x.requires_grad else x
+
+    def with_gradient(self, forward: Function, backward: Function, x: Array, *rest: Array) -> Array:
+        if self.tracks_gradient(x):
+            return _WithGradient.apply(forward, backward, x, *rest)
+        return forward(x, *rest)
+
+    def outside_trace(self, function: Function) -> Function:
+        return torch.compiler.assume_constant_result(function)
+
+    def stored(self, x: Array) -> Array:
+        return _stored(x) if x.is_cpu and torch.compiler.is_compiling() else x
+
+    def run(self, function: Function, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        return super().run(function, *args, **kwargs)
+
     @contextlib.contextmanager
     def inference(self, model: object) -> Iterator[None]:
         modules = model.modules() if isinstance(model, torch.nn.Module) else ()
@@ -89,19 +140,18 @@ class TorchBackend(Backend):
             for module in training:
                 module.training = True
 
-    def model_input(self, ids: np.ndarray, model: Callable[..., Any]) -> Array:
+    def model_input(self, ids: np.ndarray, model: Function) -> Array:
         is_module = isinstance(model, torch.nn.Module) and not isinstance(model, keras.Layer)
         weight = next(model.parameters(), None) if is_module else None  # type: ignore[attr-defined]
         return self.to_tensor(ids.astype("int64"), like=weight)
 
-    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return function(*args, **kwargs)
-        return super().run(function, *args, **kwargs)
+
+_NOTHING = torch.empty(0, device="cpu")  # Keras moves it to its own device, and so shows that.
 
 
 def _from_numpy(x: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(x if x.flags.carray else np.array(x, order="C"))
+    shareable = isinstance(x, np.ndarray) and x.flags.carray
+    return torch.from_numpy(x if shareable else np.array(x, order="C"))
 
 
 backend = TorchBackend()

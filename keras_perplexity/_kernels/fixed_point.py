@@ -12,21 +12,21 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
-from keras_perplexity._backends import Array
+from keras_perplexity._backends import Array, backend
 from keras_perplexity._kernels import formula
-
-MAX_WIDTH = 2**27 - 1
-"""Longer rows would leave no bit for each term of an int32 sum."""
 
 _SLICES = 8  # From 16 on, XLA stores what it slices.
 
 
-def reduce_rows(scores: Array, target: Array, from_logits: bool) -> Array:
+def row_sums(scores: Array, labels: Array, scored: Array, from_logits: bool, dtype: str) -> Array:
+    target, scores = backend.pick(scores, labels).astype(dtype), scores.astype(dtype)
     largest, width, tiny = _maximum(scores), scores.shape[-1], jnp.finfo(scores.dtype).tiny
-    # XLA divides by a reciprocal, which must not vanish. So a probability is up to 4 units.
+    # Integer sums need terms of known size, so probabilities are divided by the largest. XLA
+    # multiplies by the reciprocal, which is 0 for the very largest floats. So the divisor is
+    # clipped to a quarter of those, and a term may reach 4 instead of 1.
     unit, bound = (1, width) if from_logits else (jnp.clip(largest, tiny, 1 / tiny), 4 * width)
-    # This changes no value. It keeps a product that made the scores from being fused with a
-    # subtraction, where it would be rounded otherwise than for the maximum.
+    # If the scores are a product, XLA would fuse that with the subtraction below, and round it
+    # otherwise than it did for the maximum. This selection parts the two, and changes no value.
     scores, target = (jnp.where(x > largest, largest, x) for x in (scores, target[..., None]))
     # Slices are first added as floats, so that fewer terms are split into digits.
     cuts = [i * (width // _SLICES) for i in range(_SLICES + 1)]

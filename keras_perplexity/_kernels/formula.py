@@ -1,4 +1,4 @@
-"""The kernel as expressions over tensors, for compilers to fuse."""
+"""Kernels as expressions over tensors, for a compiler to fuse."""
 
 import math
 from collections.abc import Callable
@@ -12,47 +12,48 @@ from keras_perplexity._backends import Array, backend
 xp = backend.xp
 
 OVERFLOW = 1e26
-"""A total past this (a loss of 60) is redone. Gradients divide by it, and must not vanish."""
+"""A total past this (a loss of 60) is redone, long before a float32 sum would overflow."""
 
 LOWEST = {name: float(np.finfo(name).min) for name in ("float32", "float64")}
 
-Sum = Callable[[Array], Array]
+
+def one_pass(scores: Array, labels: Array, scored: Array, from_logits: bool, dtype: str) -> Array:
+    """For XLA."""
+    target = backend.cast(backend.pick(scores, labels), dtype)
+    return shift_by_target(lambda: backend.cast(scores, dtype), target, scored, from_logits)
 
 
-def _sum(terms: Array) -> Array:
-    return xp.sum(terms, axis=-1)
-
-
-def two_passes(scores: Array, target: Array, from_logits: bool, add: Sum = _sum) -> Array:
-    """Reduce with the maximum as the shift, which never overflows."""
-    shift = xp.amax(scores, axis=-1, keepdims=True) if from_logits else target[..., None]
-    return _reduce(scores, target, shift, from_logits, add)
-
-
-def one_pass(
-    read: Callable[[], Array],
-    target: Array,
-    wanted: Array,
-    from_logits: bool,
-    cond: Callable[..., Any],
+def shift_by_target(
+    read: Callable[[], Array], target: Array, scored: Array, from_logits: bool
 ) -> Array:
-    """Reduce with the target as the shift, and start again if a wanted row overflows.
+    """Shift by the target, and start again with the maximum if a scored row overflows.
 
-    `read` returns the scores in the target's dtype. Each branch calls it for itself, so
-    that the compiler can fuse the read into the sum instead of storing a copy.
+    Scores that two branches share would be stored, widened. So each calls `read` for itself.
     """
+
+    def reduce(shift: Array) -> Array:
+        total = xp.sum(terms(read(), shift[..., None], from_logits), axis=-1)
+        return xp.stack([target, shift, total])
+
     # A target of -inf must overflow, not give the NaN of `-inf - -inf`.
     lowest = LOWEST[dtype_name(target)]
-    shift = xp.where(target < lowest, lowest, target)[..., None]
-    rows = _reduce(read(), target, shift, from_logits, _sum)
+    sums = reduce(xp.where(target < lowest, lowest, target))
     if not from_logits:
-        return rows
-    overflowed = xp.any(wanted & (rows[2] > OVERFLOW))
-    return cond(overflowed, lambda: two_passes(read(), target, True), lambda: rows)
+        return sums
+    overflowed = xp.any(scored & (sums[2] > OVERFLOW))
+    return backend.cond(overflowed, lambda: reduce(xp.amax(read(), axis=-1)), lambda: sums)
 
 
-def _reduce(scores: Array, target: Array, shift: Array, from_logits: bool, add: Sum) -> Array:
-    return xp.stack([target, shift[..., 0], add(terms(scores, shift, from_logits))])
+def two_passes(scores: Array, labels: Array, scored: Array, from_logits: bool, dtype: str) -> Array:
+    """Shift by the maximum. For torch's compiler, which on a GPU turns this into one pass."""
+    scores = backend.cast(scores, dtype)
+    target = backend.pick(scores, labels)
+    shift = scores.amax(-1, keepdim=True) if from_logits else target[..., None]
+    addends = terms(scores, shift, from_logits)
+    if scores.is_cpu:  # There its float32 sum would drop small terms after a large one.
+        addends = backend.cast(addends, "float64")
+    total = backend.cast(addends.sum(-1, keepdim=True), dtype)
+    return xp.stack([target, shift[..., 0], total[..., 0]])
 
 
 def terms(scores: Array, shift: Array, from_logits: bool) -> Array:
@@ -60,15 +61,13 @@ def terms(scores: Array, shift: Array, from_logits: bool) -> Array:
     return xp.exp(scores - shift) if from_logits else xp.where(scores < 0, -math.inf, scores)
 
 
-def gradient(
-    scores: Array, is_label: Array, wanted: Array, shift: Array, upstream: Array, from_logits: bool
-) -> Array:
-    """The gradient of the scores from `upstream`, that of the rows, and in its dtype.
-
-    The shift is a constant, so this expression can itself be differentiated.
-    """
-    result = upstream[2][..., None]
+def gradient(scores: Array, labels: Array, scored: Array, factors: Any, from_logits: bool) -> Array:
+    """The only gradient that can itself be differentiated. It has the dtype of `factors`."""
+    # torch's compiler would write the steps for each row into the expression for each logit,
+    # find that too long to fuse, and store the gradient twice.
+    of_label, shift, result = (backend.stored(x)[..., None] for x in factors)
     if from_logits:
-        shifted = backend.cast(scores, dtype_name(shift)) - shift[..., None]
-        result = result * xp.exp(xp.where(wanted[..., None], shifted, -math.inf))
-    return result + xp.where(is_label, upstream[0][..., None], 0)
+        shifted = backend.cast(scores, dtype_name(shift)) - shift
+        result = result * xp.exp(xp.where(scored[..., None], shifted, -math.inf))
+    classes = backend.arange(backend.shape(scores)[-1], scores)[(None,) * len(labels.shape)]
+    return result + xp.where(classes == labels[..., None], of_label, 0)

@@ -13,8 +13,11 @@ import numba
 import numpy as np
 
 from keras_perplexity._arrays import dtype_name
-from keras_perplexity._kernels.blocked import Index, blocks
+from keras_perplexity._kernels import blocks
 from keras_perplexity._kernels.threads import share
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("Its compiler is disabled.")
 
 _RUN = 2048  # Values added in float32, before they join a float64 total.
 _TASK = 2**20  # Values that a thread takes at a time.
@@ -90,28 +93,25 @@ def _kernel(dtype: str, from_logits: bool) -> Callable[..., None]:
     return kernel
 
 
-def can_read(scores: np.ndarray) -> bool:
-    """Whether the type has a kernel, and each row is one piece of memory."""
-    in_order = scores.strides[-1] == scores.itemsize and min(scores.strides) >= 0
-    compiles = dtype_name(scores) in _WIDEN and not numba.config.DISABLE_JIT
-    return compiles and in_order and scores.flags.aligned
+def row_sums(scores: Any, labels: Any, scored: Any, from_logits: bool, dtype: str) -> np.ndarray:
+    return blocks.row_sums(scores, labels, scored, from_logits, dtype, first_pass=totals)
 
 
 def totals(
-    scores: np.ndarray, shift: np.ndarray, wanted: np.ndarray, from_logits: bool
+    scores: np.ndarray, shift: np.ndarray, scored: np.ndarray, from_logits: bool
 ) -> np.ndarray:
-    """Return the totals of the wanted rows. No other row is read."""
+    """Return the totals of the scored rows. No other row is read."""
     width, steps = scores.shape[-1], np.array(scores.strides) // scores.itemsize
     span = steps @ (np.array(scores.shape) - 1) + 1
     memory = np.lib.stride_tricks.as_strided(
         scores.view(f"u{scores.itemsize}"), (span,), (scores.itemsize,), writeable=False
     )
-    starts, shifts = steps[:-1] @ np.nonzero(wanted), shift[wanted]
+    starts, shifts = steps[:-1] @ np.nonzero(scored), shift[scored]
     result, kernel = np.empty_like(shifts), _kernel(dtype_name(scores), from_logits)
 
-    def work(parts: Iterator[Index]) -> None:
+    def work(parts: Iterator[blocks.Index]) -> None:
         for part in parts:
             kernel(memory, starts[part], width, shifts[part], result[part])
 
-    share(work, list(blocks((len(starts), width), _TASK)))
+    share(work, list(blocks.cut((len(starts), width), _TASK)))
     return result

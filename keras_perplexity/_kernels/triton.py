@@ -1,6 +1,6 @@
 """The kernel and its gradient in Triton: a program for each row.
 
-Scores may have any strides. All else is contiguous. Unwanted rows are never read.
+Scores may have any strides. All else is contiguous. Only scored rows are read.
 """
 
 import torch
@@ -13,39 +13,37 @@ _OVERFLOW = tl.constexpr(formula.OVERFLOW)
 _EXP_SUM, _PROBABILITY_SUM, _MAXIMUM = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
-def reduce_rows(
-    scores: torch.Tensor, labels: torch.Tensor, wanted: torch.Tensor, from_logits: bool, dtype: str
+def row_sums(
+    scores: torch.Tensor, labels: torch.Tensor, scored: torch.Tensor, from_logits: bool, dtype: str
 ) -> torch.Tensor:
     rows = scores.new_empty((3, *labels.shape), dtype=getattr(torch, dtype))
-    _launch(_reduce_kernel, scores, labels, wanted, rows, from_logits)
+    _launch(_reduce_kernel, scores, labels, scored.contiguous(), rows, from_logits)
     return rows
 
 
 def gradient(
-    scores: torch.Tensor,
-    labels: torch.Tensor,
-    wanted: torch.Tensor,
-    shift: torch.Tensor,
-    upstream: torch.Tensor,
+    scores: torch.Tensor, labels: torch.Tensor, scored: torch.Tensor, factors: tuple, _: bool
 ) -> torch.Tensor:
-    result = scores.new_empty(scores.shape)
-    _launch(
-        _gradient_kernel, scores, labels, wanted, shift.contiguous(), upstream.contiguous(), result
-    )
+    """For logits."""
+    result, stacked = scores.new_empty(scores.shape), torch.stack(factors)
+    _launch(_gradient_kernel, scores, labels, scored.contiguous(), stacked[1], stacked, result)
     return result
 
 
 def _launch(
     kernel: triton.JITFunction, scores: torch.Tensor, labels: torch.Tensor, *args: object
 ) -> None:
+    labels = labels.contiguous()
     *shape, width = scores.shape
     *strides, step = scores.stride()
     block = min(4096, max(32, 1 << (width - 1).bit_length()))
-    # Sizes are passed doubled and odd, so that Triton does not compile for each kind.
+    # Triton compiles anew when an integer is 1 or a multiple of 16, which a stream of lengths
+    # would meet in every combination. A size `n` is passed as `2 * n + 3`, which is neither.
     layout = tuple(2 * n + 3 for n in reversed(shape)), tuple(reversed(strides))
-    kernel[(labels.numel(),)](
-        scores, labels, *layout, width, step, *args, block, num_warps=max(1, block // 512)
-    )
+    with torch.cuda.device_of(scores):
+        kernel[(labels.numel(),)](
+            scores, labels, *layout, width, step, *args, block, num_warps=max(1, block // 512)
+        )
 
 
 @triton.jit
@@ -102,14 +100,14 @@ def _reduce_kernel(
     strides,
     width,
     step,
-    wanted,
+    scored,
     rows,
     LOGITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     row, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     label = tl.load(labels + row).to(tl.int64)
-    if tl.load(wanted + row):
+    if tl.load(scored + row):
         offset = _row_offset(row, sizes, strides)
         target = tl.load(scores + offset + label * step).to(rows.dtype.element_ty)
         shift = target
@@ -133,21 +131,21 @@ def _gradient_kernel(
     strides,
     width,
     step,
-    wanted,
+    scored,
     shifts,
     upstream,
     result,
     BLOCK: tl.constexpr,
 ):
     row, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
-    label, is_wanted, shift = tl.load(labels + row), tl.load(wanted + row), tl.load(shifts + row)
+    label, is_scored, shift = tl.load(labels + row), tl.load(scored + row), tl.load(shifts + row)
     of_target, of_total = tl.load(upstream + row), tl.load(upstream + 2 * count + row)
     offset = _row_offset(row, sizes, strides)
     for begin in range(0, width, BLOCK):
         columns = begin + tl.arange(0, BLOCK)
         inside = columns < width
         value = tl.zeros([BLOCK], shift.dtype)
-        if is_wanted:
+        if is_scored:
             x = tl.load(scores + offset + columns.to(tl.int64) * step, inside, 0.0)
             value = of_total * tl.exp(x.to(shift.dtype) - shift)
             value += tl.where(columns == label, of_target, 0.0)

@@ -73,7 +73,7 @@ class Scorer:
             )
         # Every token of a corpus counts, also one that a Keras mask would hide.
         batch = _inputs.read_batch(targets, scores, scored, self._from_logits)._replace(mask=None)
-        options = _tokens.Options(self._from_logits)
+        options = _tokens.Options()
         losses, _ = _tokens.summarize(_tokens.losses_and_weights, options, batch)
         return to_numpy(losses).astype("float64")
 

@@ -12,7 +12,7 @@ rng = np.random.default_rng(0)
 X, Y = rng.integers(1, V, size=(2, 8, 6), dtype="int32")
 # Two batches of four. The second half of the first has nothing to score.
 Y *= np.arange(6) < np.array([6, 3, 0, 0, 1, 1, 6, 5])[:, None]
-WEIGHTS = rng.uniform(0.5, 2, Y.shape).astype("float32")
+WEIGHTS = rng.uniform(0.5, 2, Y.shape).astype("float32") * (Y != 0)
 TABLE = rng.standard_normal((V, V)).astype("float32")
 BATCHES = [slice(0, 4), slice(4, 8)]
 
@@ -23,7 +23,9 @@ def build():
     model = keras.Sequential([keras.Input((6,), dtype="int32"), table])
     table.embeddings.assign(TABLE)
     metrics = [Perplexity(True, 0), BitsPerByte([2] * V, True, 0)]
-    model.compile(keras.optimizers.SGD(RATE), TokenCrossentropy(0), weighted_metrics=metrics)
+    plain = [Perplexity(True, name="unweighted")]
+    optimizer = keras.optimizers.SGD(RATE)
+    model.compile(optimizer, TokenCrossentropy(0), metrics=plain, weighted_metrics=metrics)
     return model, metrics[0]
 
 
@@ -39,6 +41,7 @@ def expected(rate):
     return {
         "loss": np.mean(losses),
         "perplexity": value,
+        "unweighted": oracle.perplexity(Y, np.concatenate(logits), Y != 0),
         "bits_per_byte": np.log2(value) / 2,
     }, table
 

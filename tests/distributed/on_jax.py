@@ -1,5 +1,6 @@
 """DataParallel, and ModelParallel with the vocabulary sharded, on four virtual devices."""
 
+import itertools
 import re
 
 import jax
@@ -38,9 +39,11 @@ def step(state, labels, logits):
     return metric.stateless_update_state(state, labels, logits), jax.grad(loss, 1)(labels, logits)
 
 
-for spec in [(("batch", "model"), None, None), ("batch", None, "model")]:
-    y = jax.device_put(labels, NamedSharding(mesh.backend_mesh, PartitionSpec(*spec[:2])))
-    x = jax.device_put(logits, NamedSharding(mesh.backend_mesh, PartitionSpec(*spec)))
+explicit = jax.make_mesh((2, 2), ("batch", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+specs = [(("batch", "model"), None, None), ("batch", None, "model"), (None, "batch", "model")]
+for grid, spec in itertools.product([mesh.backend_mesh, explicit], specs):
+    y = jax.device_put(labels, NamedSharding(grid, PartitionSpec(*spec[:2])))
+    x = jax.device_put(logits, NamedSharding(grid, PartitionSpec(*spec)))
     program = jax.jit(step).lower(metric.stateless_reset_state(), y, x).compile()
     shapes = re.findall(r"f32\[([\d,]+)\]", program.as_text())
     assert max(np.prod([int(n) for n in s.split(",")]) for s in shapes) <= 1.01 * logits.size / 4
@@ -51,4 +54,7 @@ for spec in [(("batch", "model"), None, None), ("batch", None, "model")]:
     eager.update_state(y, x)
     eager.update_state(labels, logits)
     assert_close(eager(labels, x), oracle.perplexity(labels, logits))
+with jax.set_mesh(explicit):
+    assert_close(Perplexity(True)(labels, x), oracle.perplexity(labels, logits))
+    assert_close(jax.grad(loss, 1)(y, x), oracle.gradient(labels, logits, 1), rtol=2e-5)
 print("passed")

@@ -7,11 +7,12 @@ tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfigur
 
 
 def main():
+    import numpy as np
     import oracle
     from common import TABLE, WEIGHTS, X, Y, build, check_evaluate_and_fit
     from helpers import assert_close
 
-    from keras_perplexity import Perplexity
+    from keras_perplexity import Perplexity, TokenCrossentropy
 
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with strategy.scope():
@@ -46,6 +47,21 @@ def main():
         metric.reset_state()
         other.reset_state()
         assert float(metric.result()) == 0
+
+    # Where replicas cannot meet, each has its own mean, as with Keras's loss.
+    loss, labels, logits = TokenCrossentropy(0), tf.constant(Y), tf.constant(TABLE[X])
+
+    def microbatches():
+        total = 0.0
+        for i in tf.range(2):
+            total += loss(labels[6 + i], logits[6 + i])
+        return total
+
+    under_xla = tf.function(lambda: loss(labels, logits), jit_compile=True)
+    means = [np.log(oracle.perplexity(Y[i], TABLE[X[i]], Y[i] != 0)) for i in (6, 7, ...)]
+    for step, mean in [(microbatches, means[0] + means[1]), (lambda: under_xla(), means[2])]:
+        shares = tf.function(lambda step=step: strategy.run(step))()
+        assert_close(strategy.reduce("SUM", shares, None), mean)
 
 
 main()

@@ -1,0 +1,169 @@
+"""What the package needs from a framework, with answers for one that has no adapter.
+
+Such a backend (Keras's NumPy backend, for one) is eager, so all its work runs in NumPy.
+"""
+
+import contextlib
+import os
+import types
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy array or a tensor of the active backend."""
+Function: TypeAlias = Callable[..., Any]
+
+XP = (
+    *("abs", "all", "amax", "any", "bool", "broadcast_to", "clip", "concatenate", "exp", "floor"),
+    *("isfinite", "log", "ones_like", "reshape", "squeeze", "stack", "sum", "where", "zeros_like"),
+)
+"""All that `xp` offers. Each has its NumPy name and meaning."""
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
+def make_xp(module: Any, **renamed: Any) -> Any:
+    return types.SimpleNamespace(**{n: renamed.get(n) or getattr(module, n) for n in XP})
+
+
+class Backend:
+    """Adapters override what their framework does differently."""
+
+    name = "numpy"
+    xp: Any = np
+    compiles_each_shape = False
+
+    def is_tensor(self, x: object) -> bool:
+        return False
+
+    def is_concrete(self, x: Array) -> bool:
+        """Whether `x` can be read now, as opposed to being traced."""
+        return True
+
+    def is_tracer(self, x: Any) -> bool:
+        """Whether `x` is one of JAX's tracers, which take no attributes and must not be kept."""
+        return False
+
+    def device(self, x: Array) -> str:
+        """Where a tensor lies: "cpu", "cpus" if it may be spread over several, "cuda", ..."""
+        return "cpu"
+
+    def strides(self, x: Array) -> tuple[int, ...]:
+        """A tensor's steps in memory, in values. The last is all that a dense one need give."""
+        return (1,)
+
+    def threads(self) -> int:
+        """How many threads one call may keep busy."""
+        return _CORES or 1
+
+    def unwrap(self, x: Any) -> Any:
+        """Turn a variable, or another special form of tensor, into a plain one."""
+        return x.value if isinstance(x, keras.Variable) else x
+
+    def to_numpy(self, x: Array) -> np.ndarray:
+        """Read a tensor, without a copy where the framework allows."""
+        return np.asarray(x)
+
+    def to_tensor(self, x: Array, like: Array = None) -> Array:
+        """Convert to a tensor that can be combined with `like`, in its dtype if the device can."""
+        return np.asarray(x)
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        return x.astype(dtype)
+
+    def long_sum(self, x: Array, axis: Any) -> Array:
+        """A sum that stays accurate over millions of terms."""
+        return self.xp.sum(x, axis=axis)
+
+    def arange(self, count: Any, like: Array) -> Array:
+        return np.arange(count, dtype="int32")
+
+    def take(self, x: Array, indices: tuple[Array, ...]) -> Array:
+        """Index the first axes, each with one array."""
+        return x[indices]
+
+    def pick(self, x: Array, columns: Array) -> Array:
+        """One value from each row, which is the last axis."""
+        return x[(*np.indices(columns.shape, sparse=True), columns)]
+
+    def shape(self, x: Array) -> tuple[Any, ...]:
+        """The shape, with a tensor for each size that is unknown at trace time."""
+        return tuple(x.shape)
+
+    def require_shape(self, x: Array, shape: tuple[Any, ...], message: str) -> Array:
+        """Check at run time the sizes that were unknown at trace time."""
+        return x
+
+    def cond(self, condition: Array, then: Function, otherwise: Function) -> Any:
+        return then() if condition else otherwise()
+
+    def mean_over_replicas(self, total: Array, count: Array) -> Array:
+        """`total / count` over all replicas, scaled as Keras expects of a mean loss."""
+        return total / self.xp.where(count == 0, self.xp.ones_like(count), count)
+
+    # Gradients.
+
+    def tracks_gradient(self, x: Array) -> bool:
+        """Whether a gradient may be asked for with respect to the concrete `x`."""
+        return False
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x
+
+    def with_gradient(self, forward: Function, backward: Function, x: Array, *rest: Array) -> Array:
+        """Return `y = forward(x, *rest)`, with `backward(upstream, y, x, *rest)` as its gradient.
+
+        `backward` may itself be differentiated.
+        """
+        return forward(x, *rest)
+
+    def on_primal(self, visit: Function, *tensors: Array) -> None:
+        """Call `visit` on what the tensors become on leaving a differentiated function."""
+
+    # Compilers.
+
+    def compiled(self, function: Function) -> Function:
+        """`function` under XLA, if it would not be so anyway. Only tensors are traced."""
+        return function
+
+    def as_one_program(self, function: Function, static: tuple[Any, ...], *tensors: Any) -> Any:
+        """Return `function(*static, *tensors)`, compiled if single steps are slow.
+
+        It has three results, and the last is a flag that an eager caller will read.
+        """
+        return function(*static, *tensors)
+
+    def register(self, kind: type, flatten: Function, unflatten: Function) -> None:
+        """Let compiled functions take a class that holds tensors."""
+
+    def outside_trace(self, function: Function) -> Function:
+        """Decorate a function of constants, which a compiler must call and not translate."""
+        return function
+
+    def stored(self, x: Array) -> Array:
+        """`x`, which the compiler must compute once, before it is used."""
+        return x
+
+    def run(self, function: Function, *args: Any, **kwargs: Any) -> Any:
+        """Call a public function. Infinity and NaN are results here, not accidents."""
+        with np.errstate(all="ignore"):
+            return function(*args, **kwargs)
+
+    # Users' models.
+
+    def inference(self, model: object) -> contextlib.AbstractContextManager[Any]:
+        """A scope in which `model` is in inference mode and no gradients are recorded."""
+        return contextlib.nullcontext()
+
+    def model_input(self, ids: np.ndarray, model: Function) -> Array:
+        return self.to_tensor(ids)
+
+    def predictor(self, model: keras.Model, eager: Function) -> Function:
+        """Compile `eager`, the model's inference call. The output stays on its device."""
+        return eager
+
+
+backend = Backend()

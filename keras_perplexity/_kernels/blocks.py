@@ -1,0 +1,124 @@
+"""A loop over cache-sized blocks in one reused buffer, for NumPy and eager torch."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_perplexity._arrays import has_dense_rows, pick, to_numpy
+from keras_perplexity._backends import Array
+from keras_perplexity._kernels.formula import LOWEST, OVERFLOW
+from keras_perplexity._kernels.threads import share
+
+Index = tuple[Any, ...]
+
+# NumPy's block fits one core's cache. torch spreads each operation over the cores itself.
+_NUMPY_BLOCK, _TORCH_BLOCK = 2**18, 2**21
+_BUFFER_VALUES = 2**22  # For all threads together.
+
+
+def row_sums(
+    scores: Array,
+    labels: Array,
+    scored: Array,
+    from_logits: bool,
+    dtype: str,
+    first_pass: Callable[[Array, Array, np.ndarray, bool], Array] | None = None,
+) -> Array:
+    """The kernel. `first_pass` is a faster way to the totals of the scored rows."""
+    library, scored = _library(scores), to_numpy(scored)
+    sums = library.zeros((3, *labels.shape), dtype=getattr(library, dtype), device=scores.device)
+    sums[:2] = pick(scores, labels)
+    shift, total = sums[1], sums[2]
+    shift[shift == -math.inf] = LOWEST[dtype]  # As in `formula.shift_by_target`.
+
+    def probability_sum(index: Index, block: Array, _: Array) -> None:
+        total[index] = library.where(library.amin(block, -1) < 0, -math.inf, block.sum(-1))
+
+    def exp_sum(index: Index, block: Array, buffer: Array) -> None:
+        total[index] = _exp(block, shift[index], buffer).sum(-1)
+
+    def second_pass(index: Index, block: Array, buffer: Array) -> None:
+        shift[index] = library.amax(block, -1)
+        exp_sum(index, block, buffer)
+
+    if first_pass:
+        total[scored] = first_pass(scores, shift, scored, from_logits)
+    else:
+        _sweep(exp_sum if from_logits else probability_sum, scores, scored, sums.dtype)
+    if from_logits and (overflowed := total > OVERFLOW).any():
+        _sweep(second_pass, scores, to_numpy(overflowed) & scored, sums.dtype)
+    return sums
+
+
+def gradient(scores: Array, labels: Array, scored: Array, factors: Any, _: bool) -> Array:
+    """For logits, on torch."""
+    result, columns = scores.new_empty(scores.shape), labels[..., None].long()
+    of_label, shift, of_term = factors
+
+    def visit(index: Index, block: Array, buffer: Array) -> None:
+        part = _exp(block, shift[index], buffer).mul_(of_term[index][..., None])
+        part.scatter_add_(-1, columns[index], of_label[index][..., None])
+        result[index] = part.to(result.dtype)
+
+    _sweep(visit, scores, to_numpy(scored), shift.dtype)
+    result[(~scored).nonzero(as_tuple=True)] = 0
+    return result
+
+
+def cut(shape: tuple[int, ...], size: int) -> Iterator[Index]:
+    """Yield indices of views of whole rows, each of at most `size` values or one row."""
+    inner = math.prod(shape[1:])
+    if len(shape) > 2 and inner > size:
+        for i in range(shape[0]):
+            yield from ((i, *index) for index in cut(shape[1:], size))
+    elif inner:
+        step = max(1, size // inner)
+        yield from ((slice(start, start + step),) for start in range(0, shape[0], step))
+
+
+def _cover(scored: np.ndarray, width: int, size: int) -> list[Index]:
+    """Cover the scored rows: by views, or by picking them out if they are few."""
+    count = int(np.count_nonzero(scored))
+    if scored.size * width <= size:
+        return [(...,)] if count else []
+    if 2 * count > scored.size:
+        return list(cut((*scored.shape, width), size))
+    positions = np.nonzero(scored)
+    return [tuple(axis[part] for axis in positions) for (part,) in cut((count, width), size)]
+
+
+def _sweep(visit: Callable[..., None], scores: Array, scored: np.ndarray, dtype: Any) -> None:
+    """Call `visit(index, block, buffer)` on blocks of `dtype` whose rows are dense."""
+    library, width = _library(scores), scores.shape[-1]
+    size = _NUMPY_BLOCK if library is np else _TORCH_BLOCK
+    capacity = min(max(size, width), scored.size * width)
+    # Along a strided axis NumPy adds term by term, which loses small terms after a large one.
+    must_copy = scores.dtype != dtype or not has_dense_rows(scores)
+
+    def work(indices: Iterator[Index]) -> None:
+        memory = library.empty(capacity, dtype=dtype, device=scores.device)
+        for index in indices:
+            block = scores[index]
+            buffer = memory[: math.prod(block.shape)].reshape(block.shape)
+            if must_copy:
+                buffer[...] = block
+            visit(index, buffer if must_copy else block, buffer)
+
+    threads = _BUFFER_VALUES // max(capacity, 1) if library is np else 1
+    share(work, _cover(scored, width, size), threads)
+
+
+def _exp(block: Array, shift: Array, out: Array) -> Array:
+    return exp_in_place(_library(block).subtract(block, shift[..., None], out=out))
+
+
+def exp_in_place(x: Array) -> Array:
+    # Scaling and `exp2` together take half the time of torch's `exp` on a CPU.
+    return np.exp(x, out=x) if isinstance(x, np.ndarray) else x.mul_(1 / math.log(2)).exp2_()
+
+
+def _library(x: Array) -> Any:
+    return np if isinstance(x, np.ndarray) else sys.modules["torch"]

@@ -1,0 +1,231 @@
+"""Which kernel runs: plain facts go in, and the first route that fits comes out."""
+
+import contextlib
+import importlib
+import importlib.util
+import logging
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_perplexity._arrays import beside, dtype_name, has_dense_rows, to_numpy
+from keras_perplexity._backends import Array, backend
+from keras_perplexity._faults import warn
+
+
+class Facts(NamedTuple):
+    framework: str  # That of the scores: "numpy", "jax", "tensorflow" or "torch".
+    device: str  # As `Backend.device` says.
+    traced: bool
+    from_logits: bool
+    dtype: str
+    precision: str  # The dtype of the arithmetic.
+    values: int | None  # None if a size is unknown at trace time.
+    width: int | None
+    dense_rows: bool
+    installed: tuple[str, ...]
+
+    def eager(self, *devices: str) -> bool:
+        return not self.traced and (not devices or self.device in devices)
+
+    def at_least(self, values: int) -> bool:
+        return self.values is None or self.values >= values
+
+
+class Route(NamedTuple):
+    name: str
+    kernel: str  # A function in `_kernels`.
+    frameworks: tuple[str, ...]  # Whose scores it takes. With "numpy" it is given NumPy arrays.
+    can: Callable[[Facts], bool] = lambda f: True
+    pays: Callable[[Facts], bool] = lambda f: True
+    gradient: str | None = "formula.gradient"  # If None, the next route that fits gives it.
+    library: str | None = None  # An optional one that it needs.
+    xla: bool = False  # Whether TensorFlow must compile it.
+
+
+_ANY = ("numpy", "jax", "tensorflow", "torch")
+_16_BITS = ("bfloat16", "float16")
+
+
+def _suits_numba(f: Facts) -> bool:
+    return f.device == "cpu" and f.precision == "float32" and f.dtype in ("float32", *_16_BITS)
+
+
+def _repays_numba(f: Facts) -> bool:
+    # NumPy takes a millisecond for this many values. Numba first compiles for half a second.
+    return "numba" in f.installed and f.at_least(2**21)
+
+
+# fmt: off
+TABLE = (
+    Route("numba", "numba.row_sums", _ANY, gradient=None, library="numba",
+          can=lambda f: f.eager() and _suits_numba(f) and f.dense_rows,
+          pays=_repays_numba),
+    Route("numpy_blocks", "blocks.row_sums", _ANY, gradient=None,
+          can=lambda f: f.eager() and (f.device == "cpu" or f.framework == "torch"),
+          # torch's blocks are faster, but each of its calls costs more to start.
+          pays=lambda f: f.framework != "torch" or not f.at_least(2**15)),
+    Route("triton", "triton.row_sums", ("torch",), gradient="triton.gradient", library="triton",
+          can=lambda f: f.eager("cuda") and f.at_least(1)),
+    Route("torch_blocks", "blocks.row_sums", ("torch",), gradient="blocks.gradient",
+          can=lambda f: f.eager()),
+    Route("torch_operator", "torch_operator.row_sums", ("torch",),
+          can=lambda f: f.traced,
+          # The compiler's own `exp` is half as fast as Numba's. In 16 bits its code is half
+          # as fast as any eager kernel, but for a plain sum on a GPU.
+          pays=lambda f: (f.from_logits and _suits_numba(f) and _repays_numba(f))
+                         or (f.dtype in _16_BITS and (f.from_logits or f.device == "cpu"))),
+    Route("two_passes", "formula.two_passes", ("torch",)),
+    Route("fixed_point", "fixed_point.row_sums", ("jax",),
+          # It slices rows, which would move sharded logits between "cpus". From 2**27 classes
+          # on, an int32 sum has no bit left for each term.
+          can=lambda f: f.traced and f.device == "cpu" and (f.width or 0) < 2**27,
+          # It saves a copy of the scores, which costs little for few values or one row.
+          pays=lambda f: f.at_least(max(2**19, f.width or 0) + 1)),
+    Route("one_pass", "formula.one_pass", ("jax", "tensorflow"), xla=True,
+          # On a CPU, XLA stores all the terms of this sum.
+          pays=lambda f: f.framework == "jax" or (f.device != "cpu" and (
+              f.traced or f.at_least(2**22)))),  # Less is not worth a compilation for each shape.
+    Route("xla_loop", "tensorflow_loop.row_sums", ("tensorflow",), xla=True,
+          # With unknown sizes, XLA would compile for each shape of a stream.
+          pays=lambda f: f.traced and f.values is not None),
+    Route("graph_loop", "tensorflow_loop.row_sums", ("tensorflow",)),
+)
+# fmt: on
+
+
+def first_fit(facts: Facts, table: tuple[Route, ...] = TABLE) -> Route:
+    """The choice itself: a pure function."""
+    for route in table:
+        usable = facts.framework in route.frameworks and route.library in (None, *facts.installed)
+        if usable and route.can(facts) and route.pays(facts):
+            return route
+    raise ValueError(f"No route for {facts}")
+
+
+def tokens_on_host(facts: Facts) -> bool:
+    """Whether the steps for each token, around the kernel, are quicker in NumPy."""
+    # On torch a few small transfers cost less than fifty launches, unless the kernel hides those.
+    few = facts.framework == "torch" and not facts.at_least(min(2**25, 2**14 * facts.width) + 1)
+    return facts.eager() and (facts.device == "cpu" or few)
+
+
+class _Process:
+    """What this process has. Tests and benchmarks change the table, through `using`."""
+
+    table = TABLE
+    installed = tuple(name for name in ("numba", "triton") if importlib.util.find_spec(name))
+
+
+@contextlib.contextmanager
+def using(first: str | None = None, without: str | None = None) -> Iterator[None]:
+    """Take the route named `first` wherever it can run, or act as if a library were missing."""
+    before = _Process.table, _Process.installed
+    forced = [route._replace(pays=lambda f: True) for route in TABLE if route.name == first]
+    _Process.table = (*forced, *TABLE)
+    _Process.installed = tuple(name for name in before[1] if name != without)
+    try:
+        yield
+    finally:
+        _Process.table, _Process.installed = before
+
+
+def facts_of(scores: Array, from_logits: bool, precision: str, traced: bool) -> Facts:
+    shape, is_tensor = tuple(scores.shape), backend.is_tensor(scores)
+    return Facts(
+        backend.name if is_tensor else "numpy",
+        backend.device(scores) if is_tensor else "cpu",
+        traced,
+        from_logits,
+        dtype_name(scores),
+        precision,
+        None if any(n is None for n in shape) else math.prod(shape),
+        shape[-1],
+        traced or has_dense_rows(scores),
+        _Process.installed,
+    )
+
+
+def choose(facts: Facts) -> Route:
+    route = first_fit(facts, _Process.table)
+    _log(route.name, facts.framework, facts.device, facts.traced, facts.dtype)
+    return route
+
+
+_logger = logging.getLogger("keras_perplexity")
+
+
+@backend.outside_trace
+def _log(*values: Any) -> None:
+    _logger.debug("Route %s: %s, %s, traced=%s, %s", *values)
+
+
+def row_sums(
+    route: Route, scores: Array, labels: Array, scored: Array, from_logits: bool, dtype: str
+) -> Array:
+    """Run a route's kernel. The result is the same kind of array as `labels`."""
+    try:
+        return beside(
+            _call(route, route.kernel, scores, labels, scored, from_logits, dtype), labels
+        )
+    except Exception as error:
+        if not _drop_if_broken(route, scores, from_logits, dtype, error):
+            raise
+    route = choose(facts_of(scores, from_logits, dtype, traced=False))
+    return row_sums(route, scores, labels, scored, from_logits, dtype)
+
+
+def gradient(scores: Array, labels: Array, scored: Array, factors: Any, from_logits: bool) -> Array:
+    """Run the gradient of the first route that fits and has one."""
+    dtype = dtype_name(factors[0])
+    facts = facts_of(scores, from_logits, dtype, traced=not backend.is_concrete(scores))
+    if facts.framework == "torch" and (not from_logits or backend.tracks_gradient(scores)):
+        facts = facts._replace(traced=True)  # The eager ones are for logits, differentiated once.
+    route = first_fit(facts, tuple(route for route in _Process.table if route.gradient))
+    try:
+        return _call(route, route.gradient, scores, labels, scored, factors, from_logits)
+    except Exception as error:
+        if not _drop_if_broken(route, scores, from_logits, dtype, error):
+            raise
+    return gradient(scores, labels, scored, factors, from_logits)
+
+
+def _call(
+    route: Route, path: Any, scores: Array, labels: Array, scored: Array, *rest: Any
+) -> Array:
+    function = _functions[path] if path in _functions else _load(path)
+    scores = to_numpy(scores) if "numpy" in route.frameworks else scores
+    function = backend.compiled(function) if route.xla else function
+    return function(scores, beside(labels, scores), beside(scored, scores), *rest)
+
+
+def _drop_if_broken(
+    route: Route, scores: Array, from_logits: bool, dtype: str, error: Exception
+) -> bool:
+    """Give up a library only if it fails on one value too: no C compiler, an old GPU, ..."""
+    if route.library is None or "Memory" in type(error).__name__:
+        return False
+    one = scores[(slice(0, 1),) * len(scores.shape)]
+    labels = np.zeros(one.shape[:-1], "int32")
+    with contextlib.suppress(Exception):
+        _call(route, route.kernel, one, labels, labels == 0, from_logits, dtype)
+        return False
+    _Process.installed = tuple(name for name in _Process.installed if name != route.library)
+    warn(f"{route.library} does not work here, so a slower path is used: {error!r}")
+    return True
+
+
+_functions: dict[str, Callable[..., Array]] = {}
+
+
+def _load(path: str) -> Callable[..., Array]:
+    module, name = path.split(".")
+    _functions[path] = getattr(importlib.import_module(f"keras_perplexity._kernels.{module}"), name)
+    return _functions[path]
+
+
+for _route in TABLE:  # A compiler cannot import. Optional libraries wait until they are used.
+    if backend.name in _route.frameworks and not _route.library:
+        _load(_route.kernel), _load(_route.gradient or _route.kernel)
