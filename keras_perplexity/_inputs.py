@@ -131,6 +131,8 @@ def to_ids(labels: Array) -> Array:
         wide = labels if dtype == "float64" else cast(labels, "float32")
         exact = (xp.floor(wide) == wide) & (xp.abs(wide) < _EXACT_BELOW[dtype])
         return cast(xp.where(exact, wide, float(NOT_AN_ID)), "int32")
+    if dtype == "int32":
+        return labels
     if dtype == "int64":
         return cast(clip(labels, NOT_AN_ID), "int32")
     ids = cast(labels, "int32")

@@ -23,7 +23,7 @@ class Facts(NamedTuple):
     dtype: str
     precision: str  # The dtype of the arithmetic.
     values: int | None  # None if a size is unknown at trace time.
-    width: int | None
+    width: int  # The vocabulary, or 0 if unknown.
     dense_rows: bool
     installed: tuple[str, ...]
 
@@ -34,15 +34,22 @@ class Facts(NamedTuple):
         return self.values is None or self.values >= values
 
 
+_FORMULA = "formula.gradient"
+
+
 class Route(NamedTuple):
     name: str
     kernel: str  # A function in `_kernels`.
     frameworks: tuple[str, ...]  # Whose scores it takes. With "numpy" it is given NumPy arrays.
     can: Callable[[Facts], bool] = lambda f: True
     pays: Callable[[Facts], bool] = lambda f: True
-    gradient: str | None = "formula.gradient"  # If None, the next route that fits gives it.
+    gradient: str | None = _FORMULA  # If None, the next route that fits gives it.
     library: str | None = None  # An optional one that it needs.
     xla: bool = False  # Whether TensorFlow must compile it.
+
+    @property
+    def in_numpy(self) -> bool:
+        return "numpy" in self.frameworks
 
 
 _ANY = ("numpy", "jax", "tensorflow", "torch")
@@ -63,7 +70,7 @@ TABLE = (
     Route("numba", "numba.row_sums", _ANY, gradient=None, library="numba",
           can=lambda f: f.eager() and _suits_numba(f) and f.dense_rows,
           pays=_repays_numba),
-    Route("numpy_blocks", "blocks.row_sums", _ANY, gradient=None,
+    Route("numpy_blocks", "blocks.row_sums", _ANY, gradient="blocks.gradient",
           can=lambda f: f.eager() and (f.device == "cpu" or f.framework == "torch"),
           # torch's blocks are faster, but each of its calls costs more to start.
           pays=lambda f: f.framework != "torch" or not f.at_least(2**15)),
@@ -74,16 +81,16 @@ TABLE = (
     Route("torch_operator", "torch_operator.row_sums", ("torch",),
           can=lambda f: f.traced,
           # The compiler's own `exp` is half as fast as Numba's. In 16 bits its code is half
-          # as fast as any eager kernel, but for a plain sum on a GPU.
-          pays=lambda f: (f.from_logits and _suits_numba(f) and _repays_numba(f))
-                         or (f.dtype in _16_BITS and (f.from_logits or f.device == "cpu"))),
+          # as fast as any eager kernel.
+          pays=lambda f: f.from_logits and (
+              f.dtype in _16_BITS or (_suits_numba(f) and _repays_numba(f)))),
     Route("two_passes", "formula.two_passes", ("torch",)),
     Route("fixed_point", "fixed_point.row_sums", ("jax",),
           # It slices rows, which would move sharded logits between "cpus". From 2**27 classes
           # on, an int32 sum has no bit left for each term.
-          can=lambda f: f.traced and f.device == "cpu" and (f.width or 0) < 2**27,
+          can=lambda f: f.traced and f.device == "cpu" and f.width < 2**27,
           # It saves a copy of the scores, which costs little for few values or one row.
-          pays=lambda f: f.at_least(max(2**19, f.width or 0) + 1)),
+          pays=lambda f: f.at_least(max(2**19, f.width) + 1)),
     Route("one_pass", "formula.one_pass", ("jax", "tensorflow"), xla=True,
           # On a CPU, XLA stores all the terms of this sum.
           pays=lambda f: f.framework == "jax" or (f.device != "cpu" and (
@@ -107,15 +114,16 @@ def first_fit(facts: Facts, table: tuple[Route, ...] = TABLE) -> Route:
 
 def tokens_on_host(facts: Facts) -> bool:
     """Whether the steps for each token, around the kernel, are quicker in NumPy."""
+    if facts.traced or facts.device == "cpu":
+        return not facts.traced
     # On torch a few small transfers cost less than fifty launches, unless the kernel hides those.
-    few = facts.framework == "torch" and not facts.at_least(min(2**25, 2**14 * facts.width) + 1)
-    return facts.eager() and (facts.device == "cpu" or few)
+    return facts.framework == "torch" and not facts.at_least(min(2**25, 2**14 * facts.width) + 1)
 
 
 class _Process:
     """What this process has. Tests and benchmarks change the table, through `using`."""
 
-    table = TABLE
+    table: tuple[Route, ...] = TABLE
     installed = tuple(name for name in ("numba", "triton") if importlib.util.find_spec(name))
 
 
@@ -141,8 +149,8 @@ def facts_of(scores: Array, from_logits: bool, precision: str, traced: bool) -> 
         from_logits,
         dtype_name(scores),
         precision,
-        None if any(n is None for n in shape) else math.prod(shape),
-        shape[-1],
+        None if None in shape else math.prod(shape),
+        shape[-1] or 0,
         traced or has_dense_rows(scores),
         _Process.installed,
     )
@@ -181,11 +189,13 @@ def gradient(scores: Array, labels: Array, scored: Array, factors: Any, from_log
     """Run the gradient of the first route that fits and has one."""
     dtype = dtype_name(factors[0])
     facts = facts_of(scores, from_logits, dtype, traced=not backend.is_concrete(scores))
-    if facts.framework == "torch" and (not from_logits or backend.tracks_gradient(scores)):
-        facts = facts._replace(traced=True)  # The eager ones are for logits, differentiated once.
-    route = first_fit(facts, tuple(route for route in _Process.table if route.gradient))
+    # All but the formula are for logits, and cannot be differentiated again.
+    any_serves = from_logits and not (facts.traced or backend.tracks_gradient(scores))
+    routes = [r for r in _Process.table if r.gradient == _FORMULA or (r.gradient and any_serves)]
+    route = first_fit(facts, tuple(routes))
     try:
-        return _call(route, route.gradient, scores, labels, scored, factors, from_logits)
+        result = _call(route, route.gradient, scores, labels, scored, factors, from_logits)
+        return beside(result, scores)
     except Exception as error:
         if not _drop_if_broken(route, scores, from_logits, dtype, error):
             raise
@@ -196,7 +206,7 @@ def _call(
     route: Route, path: Any, scores: Array, labels: Array, scored: Array, *rest: Any
 ) -> Array:
     function = _functions[path] if path in _functions else _load(path)
-    scores = to_numpy(scores) if "numpy" in route.frameworks else scores
+    scores = to_numpy(scores) if route.in_numpy else scores
     function = backend.compiled(function) if route.xla else function
     return function(scores, beside(labels, scores), beside(scored, scores), *rest)
 

@@ -7,6 +7,8 @@ additive, so Keras can sum them across replicas.
 
 import math
 
+import numpy as np
+
 from keras_perplexity._arrays import beside, cast, dtype_name, namespace, readable, stack
 from keras_perplexity._backends import Array, backend
 
@@ -15,6 +17,10 @@ def add(state: Array, values: Array) -> Array:
     """Return `state` with the vector `values` added (Knuth's two-sum)."""
     if not backend.is_tensor(values):
         state = readable(state)
+        if not backend.is_tensor(state) and state.dtype == np.float32:  # float64 has the bits.
+            exact = np.add.reduce(state, 0, np.float64) + values
+            high = exact.astype(np.float32)
+            return np.array([high, np.where(high < math.inf, exact - high, 0)], np.float32)
     like = values if backend.is_tensor(values) else state
     state, values = beside(state, like), beside(cast(values, dtype_name(state)), like)
     xp = namespace(state)

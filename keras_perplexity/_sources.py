@@ -93,6 +93,8 @@ class Scores(Source):
             one_row = self.map(lambda x: x[None])
             losses, wrong = one_row.losses(route, labels[None], scored[None], dtype)
             return losses[0], wrong[0]
+        if not backend.is_tensor(labels) and route.in_numpy:
+            scores = to_numpy(scores)
         forward = functools.partial(_forward, route, from_logits, dtype)
         if backend.is_tensor(labels):
             backward = functools.partial(_backward, from_logits)
@@ -141,14 +143,12 @@ def _are_probabilities(logits: Array, scored: Array) -> Array:
     With few classes, or only zeros and one other value (one-hot), they could well be both.
     """
     *shape, width = backend.shape(logits)
-    if any(n == 0 for n in logits.shape) or (logits.shape[-1] or 8) < 8:
+    if 0 in tuple(logits.shape) or (logits.shape[-1] or 8) < 8:
         return False
     xp = namespace(scored)
     if xp is np:
-        on_cpu = not backend.is_tensor(logits) or backend.device(logits) == "cpu"
-        logits = to_numpy(logits) if on_cpu else logits
         first = int(scored.argmax())
-        start = to_numpy(logits[np.unravel_index(first, shape)][:8]).tolist()
+        start = to_numpy(logits[(*_unravel(first, shape), slice(8))]).tolist()
         if min(start) < 0 or sum(start) > 1.1:  # Nearly all logits end here.
             return False
         ends = np.array([first, scored.size - 1 - scored.ravel()[::-1].argmax()])
@@ -158,10 +158,13 @@ def _are_probabilities(logits: Array, scored: Array) -> Array:
         # Unscored rows give 0 either way. A batch without tokens, of unknown size, has no ends.
         first = count - 1 - xp.amax(xp.where(flat, count - 1 - places, 0))
         ends = xp.stack([first, xp.amax(xp.where(flat, places, 0))])[:count]
-    indices = [ends // math.prod(shape[i + 1 :]) % n for i, n in enumerate(shape)]
-    rows = cast(beside(take(logits, *indices), scored), "float32")
+    rows = cast(beside(take(logits, *_unravel(ends, shape)), scored), "float32")
     # What a softmax may be off by: the rounding of its type, and that of a long float32 sum.
     tolerance = _EPSILON.get(dtype_name(logits), 0) + 1e-6 * math.sqrt(logits.shape[-1] or 2**16)
     sums = xp.sum(xp.where(rows < 0, math.inf, rows), axis=-1)
     graded = xp.any((rows > 0) & (rows < xp.amax(rows, axis=-1, keepdims=True)))
     return (width >= 8) & graded & xp.all(xp.abs(sums - 1) <= tolerance)
+
+
+def _unravel(place: Any, shape: list[Any]) -> list[Any]:
+    return [place // math.prod(shape[i + 1 :]) % n for i, n in enumerate(shape)]

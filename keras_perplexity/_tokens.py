@@ -77,7 +77,7 @@ def summarize(summary: Summary, options: Options, batch: Batch, *extra: Array) -
         if on_host:
             given = batch._replace(labels=to_numpy(batch.labels))
             tokens = _score(options, route, dtype, given)
-            if tokens.wrong.any():
+            if np.count_nonzero(tokens.wrong):
                 _refuse(tokens.wrong, batch)
             return summary(tokens, *extra)
     else:
@@ -140,7 +140,7 @@ def _finish(selection: Selection, dtype: str, losses: Array, wrong_kind: Array) 
     xp = namespace(ids)
     bad_label = scored & (classes != ids)
     if weights is None:
-        weights, bad_weight = cast(scored, dtype), xp.zeros_like(scored)
+        weights, bad_weight = cast(scored, dtype), scored & False
     else:
         bad_weight = ~((weights >= 0) & (weights < math.inf))
     if not backend.is_concrete(losses):  # Nothing can raise in a trace.

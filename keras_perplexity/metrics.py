@@ -21,7 +21,6 @@ from keras_perplexity._arrays import (
     entry_point,
     namespace,
     readable,
-    stack,
     sum_tokens,
     to_numpy,
 )
@@ -33,10 +32,12 @@ def _add_batch(tokens: _tokens.Tokens, state: Array) -> Array:
     units, dtype = tokens.weights, dtype_name(tokens.losses)
     if tokens.sizes is not None:  # A bad label's size may be 0, yet its NaN must show.
         units = units * cast(clip(tokens.sizes, 1), dtype_name(units))
-    axes = tuple(range(1, len(tokens.wrong.shape)))
-    xp = namespace(units)
-    sums = stack([sum_tokens(tokens.weights * tokens.losses), sum_tokens(units)])
-    return _running_sums.add(state, xp.concatenate([sums, cast(xp.any(tokens.wrong, axes), dtype)]))
+    xp, axes = namespace(units), tuple(range(1, len(tokens.wrong.shape)))
+    sums = [sum_tokens(tokens.weights * tokens.losses), sum_tokens(units)]
+    if xp is np:  # A fault would have raised.
+        return _running_sums.add(state, np.array([*sums, 0, 0, 0]))
+    faults = cast(xp.any(tokens.wrong, axes), dtype)
+    return _running_sums.add(state, xp.concatenate([xp.stack(sums), faults]))
 
 
 class _NatsPerUnit(_keras.Metric):

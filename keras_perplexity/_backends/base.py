@@ -4,6 +4,7 @@ Such a backend (Keras's NumPy backend, for one) is eager, so all its work runs i
 """
 
 import contextlib
+import functools
 import os
 import types
 from collections.abc import Callable
@@ -23,6 +24,7 @@ XP = (
 """All that `xp` offers. Each has its NumPy name and meaning."""
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+_every_row = functools.lru_cache(16)(lambda shape: np.indices(shape, sparse=True))
 
 
 def make_xp(module: Any, **renamed: Any) -> Any:
@@ -87,7 +89,7 @@ class Backend:
 
     def pick(self, x: Array, columns: Array) -> Array:
         """One value from each row, which is the last axis."""
-        return x[(*np.indices(columns.shape, sparse=True), columns)]
+        return x[(*_every_row(columns.shape), columns)]
 
     def shape(self, x: Array) -> tuple[Any, ...]:
         """The shape, with a tensor for each size that is unknown at trace time."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import record  # Nothing public says whether a tape is recording.
 
 from keras_perplexity._backends.base import Array, Backend, Function, make_xp
 
@@ -108,7 +109,7 @@ class TensorFlowBackend(Backend):
         return super().mean_over_replicas(total, count)
 
     def tracks_gradient(self, x: Array) -> bool:
-        return self.is_tensor(x) and x.dtype.is_floating
+        return self.is_tensor(x) and x.dtype.is_floating and record.could_possibly_record()
 
     def stop_gradient(self, x: Array) -> Array:
         return x if tf.executing_eagerly() or not self.is_tensor(x) else tf.stop_gradient(x)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity._arrays import has_dense_rows, pick, to_numpy
+from keras_perplexity._arrays import beside, cast, dtype_name, has_dense_rows, pick, to_numpy
 from keras_perplexity._backends import Array
 from keras_perplexity._kernels.formula import LOWEST, OVERFLOW
 from keras_perplexity._kernels.threads import share
@@ -48,23 +48,27 @@ def row_sums(
         total[scored] = first_pass(scores, shift, scored, from_logits)
     else:
         _sweep(exp_sum if from_logits else probability_sum, scores, scored, sums.dtype)
-    if from_logits and (overflowed := total > OVERFLOW).any():
+    if from_logits and library.count_nonzero(overflowed := total > OVERFLOW):
         _sweep(second_pass, scores, to_numpy(overflowed) & scored, sums.dtype)
     return sums
 
 
 def gradient(scores: Array, labels: Array, scored: Array, factors: Any, _: bool) -> Array:
-    """For logits, on torch."""
-    result, columns = scores.new_empty(scores.shape), labels[..., None].long()
-    of_label, shift, of_term = factors
+    """For logits."""
+    library, device = _library(scores), scores.device
+    result = library.empty(scores.shape, dtype=scores.dtype, device=device)
+    of_label, shift, of_term = (beside(x, scores) for x in factors)
 
     def visit(index: Index, block: Array, buffer: Array) -> None:
-        part = _exp(block, shift[index], buffer).mul_(of_term[index][..., None])
-        part.scatter_add_(-1, columns[index], of_label[index][..., None])
-        result[index] = part.to(result.dtype)
+        part = _exp(block, shift[index], buffer)
+        part *= of_term[index][..., None]
+        rows = part.reshape(-1, part.shape[-1])
+        places = library.arange(len(rows), device=device), labels[index].reshape(-1)
+        rows[places] += of_label[index].reshape(-1)
+        result[index] = cast(part, dtype_name(result))
 
     _sweep(visit, scores, to_numpy(scored), shift.dtype)
-    result[(~scored).nonzero(as_tuple=True)] = 0
+    result[library.where(~scored)] = 0
     return result
 
 

@@ -29,7 +29,7 @@ def share(
     work: Callable[[Iterator[Any]], None], tasks: list[Any], most: int = _MAX_THREADS
 ) -> None:
     """Call `work` on up to `most` threads. Each takes the next of `tasks` when it is free."""
-    count = min(most, _MAX_THREADS, len(tasks) // 2, backend.threads())
+    count = len(tasks) // 2 and min(most, _MAX_THREADS, len(tasks) // 2, backend.threads())
     if count <= 1 or not threading.main_thread().is_alive():  # Pools close when that ends.
         work(iter(tasks))
         return
