@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable
 from typing import NamedTuple
-from unittest import mock
 
 import keras
 import keras_hub
 from measure import BACKEND, ON_GPU, framework
 
 import keras_perplexity
-from keras_perplexity._kernels import portable
+from keras_perplexity import _routes
 
 METRICS = {"ours": keras_perplexity.Perplexity, "KerasHub": keras_hub.metrics.Perplexity}
 MASKED = 0
@@ -60,7 +59,7 @@ def without_numba(contestant):
     """Make `contestant` run as on an install without the `fast` extra."""
 
     def update(*args):
-        with mock.patch.object(portable, "_has_numba", False):
+        with _routes.using(without="numba"):
             return contestant.update(*args)
 
     return contestant._replace(update=update)

@@ -6,6 +6,7 @@ import sys
 
 import contestants
 import corpus
+import fused
 import keras
 import numpy as np
 from contestants import MASKED, METRICS
@@ -48,7 +49,7 @@ def time_update(shape, dtype, from_logits, masked=False, repeats=1):
         for name, c in lineup.items()
     }
     functions, reads = {name: c.update for name, c in lineup.items()}, contestants.one_read()
-    times = race(functions | reads, lambda: (tensor(labels), scores), repeats=repeats)
+    times = race(functions | reads, lambda: (tensor(labels), scores), 3, repeats)
     return {
         "shape": shape,
         "input": f"{dtype} {'logits' if from_logits else 'probabilities'}",
@@ -62,11 +63,15 @@ def time_update(shape, dtype, from_logits, masked=False, repeats=1):
 
 def update():
     repeats = 5 if ON_GPU else 1
-    for width in (32_000, 50_257, 128_256, 262_144):
+    for width, dtype, from_logits in [
+        (32_000, "float32", True),
+        (50_257, "float32", True),
+        (50_257, "float32", False),
+        (128_256, "bfloat16", True),
+        (262_144, "float32", True),
+    ]:
         length = 1024 if ON_GPU else 2**22 * 3 // width
-        for dtype in ("float32", "bfloat16"):
-            for from_logits in (True, False):
-                yield time_update((8, length, width), dtype, from_logits, repeats=repeats)
+        yield time_update((8, length, width), dtype, from_logits, repeats=repeats)
     yield time_update((3, 211, 99_991), "float16", True, repeats=repeats)
     yield time_update((1, 1, 4_000_037), "float32", True, repeats=5)
     yield time_update((8, 1024 if ON_GPU else 384, 30_522), "float32", True, True, repeats)
@@ -152,7 +157,7 @@ def stream():
 
 if __name__ == "__main__":
     section = sys.argv[1]
-    for result in (corpus.rows if section == "corpus" else globals()[section])():
+    for result in {**globals(), "corpus": corpus.rows, "fused": fused.rows}[section]():
         print(
             json.dumps({"section": section, "backend": BACKEND, "gpu": ON_GPU, **result}),
             flush=True,

@@ -95,7 +95,22 @@ def corpus(row):
     }
 
 
-TABLES = {"update": update, "small": small, "steps": steps, "stream": stream, "corpus": corpus}
+def fused(row):
+    times = row["ms"]
+    peer = next((name for name in times if name not in ("fused", "plain", "product")), None)
+    return {
+        "Backend": row["backend"],
+        "Work": row["work"],
+        "Fused": ms(times["fused"]),
+        "Our loss on logits": ms(times.get("plain")),
+        "One product": ms(times.get("product")),
+        "Peer": f"{ms(times[peer])} {peer}" if peer else "",
+        "Ratio": f"{times[peer] / times['fused']:.2f}x" if peer else "",
+        "Extra MiB": mib(row.get("mib")),
+    }
+
+
+TABLES = {table.__name__: table for table in (update, small, steps, fused, stream, corpus)}
 
 
 def chart(rows, path):

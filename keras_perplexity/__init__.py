@@ -4,13 +4,17 @@ from keras_perplexity.corpus.comparison import compare
 from keras_perplexity.corpus.evaluation import evaluate_corpus
 from keras_perplexity.corpus.report import Report
 from keras_perplexity.functional import distribution_perplexity, perplexity, token_nll
+from keras_perplexity.fused_head import FusedHead
+from keras_perplexity.lazy_logits import LazyLogits
 from keras_perplexity.losses import TokenCrossentropy
 from keras_perplexity.metrics import BitsPerByte, Perplexity
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BitsPerByte",
+    "FusedHead",
+    "LazyLogits",
     "Perplexity",
     "Report",
     "TokenCrossentropy",

@@ -8,7 +8,9 @@ import numpy as np
 from keras_perplexity import _keras
 from keras_perplexity._arrays import as_array, cast, clip, dtype_name, is_float, namespace
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._projection import Projection
 from keras_perplexity._sources import Scores, Source
+from keras_perplexity.lazy_logits import LazyLogits
 
 NOT_AN_ID = -(2**31)
 
@@ -37,13 +39,15 @@ def read_batch(
     y_true: Any, y_pred: Any, sample_weight: Any, from_logits: bool, token_bytes: Array = None
 ) -> Batch:
     mask = _keras.mask_of(y_pred)  # First, as any operation on `y_pred` drops it.
+    if isinstance(y_pred, LazyLogits):
+        y_pred = Projection.read(y_pred)
     if isinstance(y_pred, Source):
         source, mask = y_pred, y_pred.mask
     elif isinstance(y_pred, list | tuple) and not y_pred:  # It cannot show its other axes.
         width = 1 if token_bytes is None else len(token_bytes)
-        source = Scores((np.zeros((0, width), "float32"),), from_logits)
+        source = Scores((np.zeros((0, width), "float32"),), from_logits, True)
     else:
-        source = Scores((read_scores(y_pred, from_logits),), from_logits)
+        source = Scores((read_scores(y_pred, from_logits),), from_logits, True)
     labels = _read_labels(y_true, source)
     if token_bytes is not None and source.shape[-1] not in (None, token_bytes.shape[0]):
         raise ValueError(

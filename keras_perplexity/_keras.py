@@ -193,3 +193,39 @@ def _with_distinct_paths(method: Function) -> Function:
         return method(self, *args, **kwargs)
 
     return with_state_tree
+
+
+def compiled_metrics(model: keras.Model, y: Any, y_pred: Any) -> list[tuple[Any, bool]]:
+    """Each metric that `compile` was given, as an object, and whether it is weighted."""
+    compiled = model._compile_metrics
+    if compiled is None:
+        return []
+    if not compiled.built:
+        compiled.build(y, y_pred)
+    groups = [(compiled._flat_metrics[0], False), (compiled._flat_weighted_metrics[0], True)]
+    return [(metric, weighted) for group, weighted in groups if group for metric in group.metrics]
+
+
+# The graph of a functional model.
+
+
+def _functional(model: keras.Model) -> Any:
+    return getattr(model, "_functional", None) if isinstance(model, keras.Sequential) else model
+
+
+def is_graph(model: keras.Model) -> bool:
+    """Whether all that the model does is in its graph of layers."""
+    calls = (type(x).call.__qualname__ for x in (model, _functional(model)) if x is not None)
+    return _functional(model) is not None and set(calls) <= {"Sequential.call", "Functional.call"}
+
+
+def graph_inputs(model: Any) -> Any:
+    """The symbolic inputs of a model, in their structure, or None if it has none."""
+    return getattr(_functional(model), "input", None)
+
+
+def origin(tensor: keras.KerasTensor) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The operation that made a symbolic tensor, and its arguments."""
+    operation, index, _ = tensor._keras_history
+    arguments = operation._inbound_nodes[index].arguments
+    return operation, tuple(arguments.args), arguments.kwargs

@@ -26,6 +26,7 @@ class Facts(NamedTuple):
     width: int  # The vocabulary, or 0 if unknown.
     dense_rows: bool
     installed: tuple[str, ...]
+    lazy: bool = False  # Whether the scores are `LazyLogits`. The dtype is then the kernel's.
 
     def eager(self, *devices: str) -> bool:
         return not self.traced and (not devices or self.device in devices)
@@ -39,13 +40,14 @@ _FORMULA = "formula.gradient"
 
 class Route(NamedTuple):
     name: str
-    kernel: str  # A function in `_kernels`.
+    kernel: Any  # The name of a function in `_kernels`.
     frameworks: tuple[str, ...]  # Whose scores it takes. With "numpy" it is given NumPy arrays.
     can: Callable[[Facts], bool] = lambda f: True
     pays: Callable[[Facts], bool] = lambda f: True
     gradient: str | None = _FORMULA  # If None, the next route that fits gives it.
     library: str | None = None  # An optional one that it needs.
     xla: bool = False  # Whether TensorFlow must compile it.
+    lazy: bool = False
 
     @property
     def in_numpy(self) -> bool:
@@ -99,6 +101,17 @@ TABLE = (
           # With unknown sizes, XLA would compile for each shape of a stream.
           pays=lambda f: f.traced and f.values is not None),
     Route("graph_loop", "tensorflow_loop.row_sums", ("tensorflow",)),
+
+    Route("built_logits", None, _ANY, lazy=True,  # They then take one of the routes above.
+          # Up to 16 MiB of logits, or rows no longer than a hidden state, take little memory,
+          # and their gradient saves a product. But a large 16-bit kernel would be widened whole.
+          pays=lambda f: f.values == 0 or f.width <= 512 or (
+              not f.at_least(2**22 + 1) and (f.dtype not in _16_BITS or f.width <= 4096))),
+    Route("tiles_operator", "torch_operator.losses", ("torch",), lazy=True,
+          gradient="torch_operator.weight_gradients",
+          can=lambda f: f.traced and f.at_least(1)),
+    Route("tiles", "tiles.losses", _ANY, gradient="tiles.weight_gradients", lazy=True,
+          can=lambda f: f.at_least(1)),
 )
 # fmt: on
 
@@ -107,7 +120,7 @@ def first_fit(facts: Facts, table: tuple[Route, ...] = TABLE) -> Route:
     """The choice itself: a pure function."""
     for route in table:
         usable = facts.framework in route.frameworks and route.library in (None, *facts.installed)
-        if usable and route.can(facts) and route.pays(facts):
+        if usable and route.lazy == facts.lazy and route.can(facts) and route.pays(facts):
             return route
     raise ValueError(f"No route for {facts}")
 
@@ -205,10 +218,9 @@ def gradient(scores: Array, labels: Array, scored: Array, factors: Any, from_log
 def _call(
     route: Route, path: Any, scores: Array, labels: Array, scored: Array, *rest: Any
 ) -> Array:
-    function = _functions[path] if path in _functions else _load(path)
     scores = to_numpy(scores) if route.in_numpy else scores
-    function = backend.compiled(function) if route.xla else function
-    return function(scores, beside(labels, scores), beside(scored, scores), *rest)
+    kernel = backend.compiled(function(path)) if route.xla else function(path)
+    return kernel(scores, beside(labels, scores), beside(scored, scores), *rest)
 
 
 def _drop_if_broken(
@@ -230,12 +242,16 @@ def _drop_if_broken(
 _functions: dict[str, Callable[..., Array]] = {}
 
 
-def _load(path: str) -> Callable[..., Array]:
-    module, name = path.split(".")
-    _functions[path] = getattr(importlib.import_module(f"keras_perplexity._kernels.{module}"), name)
+def function(path: Any) -> Callable[..., Array]:
+    """The function in `_kernels` that a route names."""
+    if path not in _functions:
+        module, name = path.split(".")
+        _functions[path] = getattr(
+            importlib.import_module(f"{__package__}._kernels.{module}"), name
+        )
     return _functions[path]
 
 
 for _route in TABLE:  # A compiler cannot import. Optional libraries wait until they are used.
     if backend.name in _route.frameworks and not _route.library:
-        _load(_route.kernel), _load(_route.gradient or _route.kernel)
+        list(map(function, filter(None, (_route.kernel, _route.gradient))))

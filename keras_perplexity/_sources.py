@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,15 @@ from keras_perplexity._arrays import beside, cast, dtype_name, namespace, take, 
 from keras_perplexity._backends import Array, backend
 
 _EPSILON = {"bfloat16": 2**-7, "float16": 2**-10}
+
+
+class Computed(NamedTuple):
+    losses: Array
+    """0 where nothing is scored. As a tensor, it can be differentiated."""
+    wrong_kind: Array
+    """Where logits were given for probabilities, or the reverse."""
+    top: Array | None = None
+    """1 where the label has the largest score, if the source was asked."""
 
 
 class Source:
@@ -48,12 +57,8 @@ class Source:
         """Return the route for `losses`, and whether the steps around it may run in NumPy."""
         return None, False
 
-    def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> tuple[Array, Array]:
-        """Return each token's loss (0 if not scored), and where predictions are of a wrong kind.
-
-        Both are the same kind of array as `labels`, which are valid. Tensors of losses can be
-        differentiated.
-        """
+    def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> Computed:
+        """Labels are valid, and the results are the same kind of array as they are."""
         raise NotImplementedError
 
 
@@ -67,14 +72,14 @@ class Losses(Source):
         x = self.arrays[0]
         return None, not traced and (not backend.is_tensor(x) or backend.device(x) == "cpu")
 
-    def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> tuple[Array, Array]:
+    def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> Computed:
         xp = namespace(labels)
         losses = cast(beside(self.arrays[0], labels), dtype)
-        return xp.where(scored, losses, 0), xp.zeros_like(scored)
+        return Computed(xp.where(scored, losses, 0), scored & False)
 
 
 class Scores(Source):
-    """`Scores((scores,), from_logits)`: logits or probabilities."""
+    """`Scores((scores,), from_logits, given)`: logits or probabilities, given or built here."""
 
     @property
     def from_logits(self) -> bool:  # type: ignore[override]
@@ -87,23 +92,24 @@ class Scores(Source):
         facts = _routes.facts_of(self.arrays[0], self.from_logits, dtype, traced)
         return _routes.choose(facts), _routes.tokens_on_host(facts)
 
-    def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> tuple[Array, Array]:
+    def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> Computed:
         (scores,), from_logits = self.arrays, self.from_logits
         if not tuple(labels.shape):
             one_row = self.map(lambda x: x[None])
-            losses, wrong = one_row.losses(route, labels[None], scored[None], dtype)
-            return losses[0], wrong[0]
+            losses, wrong, _ = one_row.losses(route, labels[None], scored[None], dtype)
+            return Computed(losses[0], wrong[0])
         if not backend.is_tensor(labels) and route.in_numpy:
             scores = to_numpy(scores)
         forward = functools.partial(_forward, route, from_logits, dtype)
         if backend.is_tensor(labels):
-            backward = functools.partial(_backward, from_logits)
+            backward = functools.partial(backend.run, _backward, from_logits)
             results = backend.with_gradient(forward, backward, scores, labels, scored)
         else:
             results = forward(scores, labels, scored)
-        if from_logits:
-            return results[0], scored & _are_probabilities(backend.stop_gradient(scores), scored)
-        return results[0], results[2] < 0
+        if not from_logits:
+            return Computed(results[0], results[2] < 0)
+        suspect = self.constants[1] and _are_probabilities(backend.stop_gradient(scores), scored)
+        return Computed(results[0], scored & suspect)
 
 
 def _forward(

@@ -19,6 +19,8 @@ from keras_perplexity._arrays import (
 )
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._inputs import Batch
+from keras_perplexity._projection import Projection
+from keras_perplexity._sources import Computed
 
 
 class Options(NamedTuple):
@@ -55,6 +57,7 @@ class Tokens(NamedTuple):
     """Each token's entry in `token_bytes`, if that was given."""
     wrong: Array
     """Where each of `_faults.causes` applies, stacked on a first axis."""
+    top: Array | None
 
 
 Summary = Callable[..., Any]
@@ -69,25 +72,23 @@ def summarize(summary: Summary, options: Options, batch: Batch, *extra: Array) -
 
     `summary` must be a module-level function, as it may be compiled with the scoring.
     """
-    dtype = "float64" if dtype_name(batch.source) == "float64" else options.dtype
     arrays = batch.arrays()
     traced = not all(map(backend.is_concrete, arrays))
-    if not (traced or (options.differentiable and any(map(backend.tracks_gradient, arrays)))):
-        route, on_host = batch.source.plan(dtype, traced)
-        if on_host:
-            given = batch._replace(labels=to_numpy(batch.labels))
-            tokens = _score(options, route, dtype, given)
-            if np.count_nonzero(tokens.wrong):
-                _refuse(tokens.wrong, batch)
-            return summary(tokens, *extra)
-    else:
-        route = None
+    tracked = options.differentiable and any(map(backend.tracks_gradient, arrays))
+    needs_tensors = traced or tracked or isinstance(batch.source, Projection)
+    moved = _inputs.to_tensors(batch, options.dtype) if needs_tensors else batch
+    dtype = "float64" if dtype_name(moved.source) == "float64" else options.dtype
+    route, on_host = moved.source.plan(dtype, traced)
+    if on_host and not needs_tensors:
+        tokens = _score(options, route, dtype, batch._replace(labels=to_numpy(batch.labels)))
+        if np.count_nonzero(tokens.wrong):
+            _refuse(tokens.wrong, batch)
+        return summary(tokens, *extra)
 
-    tensors = _inputs.to_tensors(batch, options.dtype)
+    tensors = moved if needs_tensors else _inputs.to_tensors(batch, options.dtype)
     if not options.differentiable:
         tensors = tensors.map(backend.stop_gradient)
-    dtype = "float64" if dtype_name(tensors.source) == "float64" else options.dtype
-    static = summary, options, route or tensors.source.plan(dtype, traced)[0], dtype
+    static = summary, options, route, dtype
     result, wrong, any_wrong = backend.as_one_program(_on_tensors, static, tensors, *extra)
     if backend.is_concrete(any_wrong) and to_numpy(any_wrong):
         _refuse(wrong, batch)
@@ -105,7 +106,7 @@ def _score(options: Options, route: Any, dtype: str, batch: Batch) -> Tokens:
     selection = _select(options, dtype, batch)
     # On a GPU, whatever comes after this call is queued while the kernel runs.
     computed = batch.source.losses(route, selection.classes, selection.scored, dtype)
-    return _finish(selection, dtype, *computed)
+    return _finish(selection, dtype, computed)
 
 
 def _select(options: Options, dtype: str, batch: Batch) -> Selection:
@@ -135,7 +136,8 @@ def _select(options: Options, dtype: str, batch: Batch) -> Selection:
     return Selection(ids, classes, unmasked, weights != 0, weights, sizes)
 
 
-def _finish(selection: Selection, dtype: str, losses: Array, wrong_kind: Array) -> Tokens:
+def _finish(selection: Selection, dtype: str, computed: Computed) -> Tokens:
+    losses, wrong_kind, top = computed
     ids, classes, unmasked, scored, weights, sizes = selection
     xp = namespace(ids)
     bad_label = scored & (classes != ids)
@@ -146,7 +148,8 @@ def _finish(selection: Selection, dtype: str, losses: Array, wrong_kind: Array) 
     if not backend.is_concrete(losses):  # Nothing can raise in a trace.
         losses = xp.where(bad_label | bad_weight | wrong_kind, math.nan, losses)
         weights = xp.where(bad_weight, 1, weights)
-    return Tokens(losses, weights, unmasked, sizes, stack([bad_label, bad_weight, wrong_kind]))
+    wrong = stack([bad_label, bad_weight, wrong_kind])
+    return Tokens(losses, weights, unmasked, sizes, wrong, top)
 
 
 def _refuse(wrong: Array, batch: Batch) -> None:

@@ -10,6 +10,7 @@ from keras_perplexity import _arguments, _faults, _inputs, _tokens
 from keras_perplexity._arguments import MaskTokenId
 from keras_perplexity._arrays import cast, dtype_name, entry_point, namespace, sum_tokens, to_numpy
 from keras_perplexity._backends import Array, backend
+from keras_perplexity.lazy_logits import LazyLogits
 
 
 @entry_point
@@ -20,7 +21,7 @@ def token_nll(
 
     Args:
         y_true: Token ids of any shape, which is the shape of the result.
-        y_pred: Probabilities or logits, of that shape plus a vocabulary axis.
+        y_pred: Probabilities, logits or `LazyLogits`, of that shape plus a vocabulary axis.
         from_logits: Whether `y_pred` holds logits.
         mask_token_id: A label, or several, to leave out.
 
@@ -111,4 +112,5 @@ def _result_dtype(given: Any) -> str:
 
 
 def _result(value: Array, given: Any) -> Array:
+    given = given.hidden if isinstance(given, LazyLogits) else given
     return backend.to_tensor(cast(value, _result_dtype(given)), like=given)

@@ -8,8 +8,12 @@ from keras_perplexity import _arguments, _keras, _tokens
 from keras_perplexity._arguments import MaskTokenId
 from keras_perplexity._arrays import as_array, cast, dtype_name, entry_point, sum_tokens
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._inputs import Batch, read_batch
+from keras_perplexity._inputs import Batch, read_batch, read_scores
+from keras_perplexity._projection import Projection
 from keras_perplexity._sources import Losses
+from keras_perplexity.lazy_logits import LazyLogits
+
+Shape = tuple[int | None, ...]
 
 
 def _each(tokens: _tokens.Tokens) -> list[Array]:
@@ -21,9 +25,8 @@ def _sums(tokens: _tokens.Tokens) -> list[Array]:
     return [sum_tokens(x) for x in (tokens.weights * tokens.losses, unmasked, tokens.weights)]
 
 
-def _one_for_each_token(losses: Array, y_true: Array, y_pred: Array) -> bool:
-    shape, labels = tuple(losses.shape), tuple(y_true.shape)
-    return len(shape) == len(y_pred.shape) - 1 and labels in (shape, (*shape, 1))
+def _one_for_each_token(losses: Shape, labels: Shape, predictions: Shape) -> bool:
+    return len(losses) == len(predictions) - 1 and labels in (losses, (*losses, 1))
 
 
 class _Reduce(keras.losses.Loss):
@@ -75,18 +78,23 @@ class TokenCrossentropy(keras.losses.Loss):
     # The inherited method would cast the logits, and the labels too, to the loss's dtype.
     @entry_point
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Array:
-        _keras.carry_mask(y_pred)
+        _keras.carry_mask(y_pred.hidden if isinstance(y_pred, LazyLogits) else y_pred)
         if type(self).call is TokenCrossentropy.call:
             batch = read_batch(y_true, y_pred, sample_weight, True)
         else:
-            mask = _keras.mask_of(y_pred)
             y_true = backend.to_tensor(as_array(y_true, "y_true"))
-            y_pred = cast(backend.to_tensor(as_array(y_pred, "y_pred")), self._precision)
+            if isinstance(y_pred, LazyLogits):
+                given = Projection.read(y_pred)
+                mask, shape = given.mask, given.shape
+            else:
+                mask = _keras.mask_of(y_pred)
+                y_pred = cast(backend.to_tensor(read_scores(y_pred, True)), self._precision)
+                shape = tuple(y_pred.shape)
             losses = self.call(y_true, y_pred)
-            if not _one_for_each_token(losses, y_true, y_pred):
+            if not _one_for_each_token(tuple(losses.shape), tuple(y_true.shape), shape):
                 reduce = _Reduce(self.name, self.reduction, self._precision)
                 return reduce(losses, losses, sample_weight)
-            source = Losses((losses,), y_pred.shape[-1] or 2**31 - 1)
+            source = Losses((losses,), shape[-1] or 2**31 - 1)
             source.mask = mask
             batch = read_batch(y_true, source, sample_weight, True)
         if self.reduction in (None, "none"):

@@ -34,7 +34,7 @@ def _add_batch(tokens: _tokens.Tokens, state: Array) -> Array:
         units = units * cast(clip(tokens.sizes, 1), dtype_name(units))
     xp, axes = namespace(units), tuple(range(1, len(tokens.wrong.shape)))
     sums = [sum_tokens(tokens.weights * tokens.losses), sum_tokens(units)]
-    if xp is np:  # A fault would have raised.
+    if xp is np:  # A fault raises, and this result is dropped.
         return _running_sums.add(state, np.array([*sums, 0, 0, 0]))
     faults = cast(xp.any(tokens.wrong, axes), dtype)
     return _running_sums.add(state, xp.concatenate([xp.stack(sums), faults]))
@@ -72,7 +72,7 @@ class _NatsPerUnit(_keras.Metric):
 
         Args:
             y_true: Token ids of any shape, such as `(batch, length)`.
-            y_pred: Probabilities or logits, of that shape plus a vocabulary axis.
+            y_pred: Probabilities, logits or `LazyLogits`, of that shape plus a vocabulary axis.
             sample_weight: A scalar, or a weight for each sequence or each token.
 
         Raises:

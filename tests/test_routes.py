@@ -18,6 +18,7 @@ MODES = {
     "one_pass": {"jax": "jit", "tensorflow": "graph"},
     "xla_loop": {"tensorflow": "graph"},
     "graph_loop": {"tensorflow": "unknown sizes"},
+    **{name: {} for name in ("built_logits", "tiles_operator", "tiles")},  # test_lazy_logits.py
 }
 
 
@@ -67,6 +68,11 @@ LARGE = _routes.Facts(
         ("graph_loop", {"framework": "tensorflow", "device": "gpu", "values": 100}),
         ("xla_loop", {"framework": "tensorflow", "traced": True}),
         ("graph_loop", {"framework": "tensorflow", "traced": True, "values": None}),
+        ("tiles", {"lazy": True}),
+        ("tiles", {"lazy": True, "values": 10**5, "dtype": "bfloat16"}),
+        ("tiles_operator", {"lazy": True, "traced": True}),
+        ("built_logits", {"lazy": True, "width": 256}),
+        ("built_logits", {"lazy": True, "values": 10**5}),
     ],
     ids=str,
 )

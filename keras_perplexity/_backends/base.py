@@ -18,8 +18,9 @@ Array: TypeAlias = Any
 Function: TypeAlias = Callable[..., Any]
 
 XP = (
-    *("abs", "all", "amax", "any", "bool", "broadcast_to", "clip", "concatenate", "exp", "floor"),
-    *("isfinite", "log", "ones_like", "reshape", "squeeze", "stack", "sum", "where", "zeros_like"),
+    *("abs", "all", "amax", "any", "argmax", "argsort", "bool", "broadcast_to", "clip"),
+    *("concatenate", "exp", "expm1", "floor", "isfinite", "log", "maximum", "ones_like"),
+    *("reshape", "squeeze", "stack", "sum", "tanh", "where", "zeros_like"),
 )
 """All that `xp` offers. Each has its NumPy name and meaning."""
 
@@ -74,7 +75,7 @@ class Backend:
         return np.asarray(x)
 
     def cast(self, x: Array, dtype: str) -> Array:
-        return x.astype(dtype)
+        return x.astype(dtype, copy=False)
 
     def long_sum(self, x: Array, axis: Any) -> Array:
         """A sum that stays accurate over millions of terms."""
@@ -106,6 +107,49 @@ class Backend:
         """`total / count` over all replicas, scaled as Keras expects of a mean loss."""
         return total / self.xp.where(count == 0, self.xp.ones_like(count), count)
 
+    # Tiles.
+
+    def shards(self, size: Any) -> int:
+        """Into how many equal parts an axis of this size may be split over devices."""
+        return 1
+
+    def full(self, shape: tuple[Any, ...], value: float, like: Array) -> Array:
+        return np.full(shape, value, like.dtype)
+
+    def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
+        """The product of two matrices of one dtype, as `dtype`."""
+        return self.cast((a.T if transpose_a else a) @ (b.T if transpose_b else b), dtype)
+
+    def gather(self, matrix: Array, indices: Array, axis: int) -> Array:
+        """The row or column for each index, as a row."""
+        return (matrix.T if axis else matrix)[indices]
+
+    def take_rows(self, x: Array, places: Array) -> Array:
+        """Index the second axis, separately for each index of the first."""
+        return x[self.arange(len(x), x)[:, None], places]
+
+    def put(self, x: Array, columns: Array, values: Array) -> Array:
+        """Set one value in each row of a matrix, in place where the framework can."""
+        if self.compiles_each_shape:
+            chosen = self.arange(x.shape[1], x)[None] == columns[:, None]
+            return self.xp.where(chosen, values[:, None], x)
+        x[self.arange(len(x), x), columns] = values
+        return x
+
+    def slice(self, x: Array, axis: int, start: Any, size: int) -> Array:
+        return x[(*[slice(None)] * axis, slice(start, start + size))]
+
+    def update(self, x: Array, axis: int, start: Any, part: Array) -> Array:
+        """Overwrite a slice, in place where the framework can."""
+        self.slice(x, axis, start, part.shape[axis])[...] = part
+        return x
+
+    def loop(self, count: Any, body: Function, state: Any) -> Any:
+        """Fold `body(i, state)`, a number of times that may be known only at run time."""
+        for i in range(count):
+            state = body(i, state)
+        return state
+
     # Gradients.
 
     def tracks_gradient(self, x: Array) -> bool:
@@ -121,6 +165,16 @@ class Backend:
         `backward` may itself be differentiated.
         """
         return forward(x, *rest)
+
+    def with_gradients(
+        self, forward: Function, backward: Function, fixed: tuple[Array, ...], inputs: Any
+    ) -> list[Array]:
+        """Return `ys = forward(ahead, *fixed, *inputs)`, of which the first has gradients.
+
+        They are `backward(needed, upstream, ys, *fixed, *inputs)`, with a flag in `needed` for
+        each input. `ahead` says whether the first input's is expected to be asked for.
+        """
+        return forward(False, *fixed, *inputs)
 
     def on_primal(self, visit: Function, *tensors: Array) -> None:
         """Call `visit` on what the tensors become on leaving a differentiated function."""

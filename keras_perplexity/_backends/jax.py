@@ -1,6 +1,7 @@
 """The JAX adapter."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -62,6 +63,32 @@ class JaxBackend(Backend):
     def pick(self, x: Array, columns: Array) -> Array:
         return jnp.take_along_axis(x, columns[..., None], -1, mode="promise_in_bounds")[..., 0]
 
+    def shards(self, size: Any) -> int:
+        return math.gcd(size, jax.device_count())
+
+    def full(self, shape: tuple[Any, ...], value: float, like: Array) -> Array:
+        return jax.lax.full_like(like, value, shape=shape)
+
+    def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
+        axes = ([0 if transpose_a else 1], [1 if transpose_b else 0]), ([], [])
+        return jax.lax.dot_general(a, b, axes, preferred_element_type=dtype)
+
+    def gather(self, matrix: Array, indices: Array, axis: int) -> Array:
+        # To gather whole columns, XLA would first transpose the matrix.
+        return matrix[jnp.arange(len(matrix))[None], indices[:, None]] if axis else matrix[indices]
+
+    def take_rows(self, x: Array, places: Array) -> Array:
+        return jax.vmap(lambda rows, i: rows[i])(x, places)
+
+    def slice(self, x: Array, axis: int, start: Any, size: int) -> Array:
+        return jax.lax.dynamic_slice_in_dim(x, start, size, axis)
+
+    def update(self, x: Array, axis: int, start: Any, part: Array) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(x, part, start, axis)
+
+    def loop(self, count: Any, body: Function, state: Any) -> Any:
+        return jax.lax.fori_loop(0, count, body, state)
+
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x) if self.is_tracer(x) else x
 
@@ -75,6 +102,22 @@ class JaxBackend(Backend):
             return y, transposed(tangents[0].astype(y.dtype))[0]
 
         return function(x, *rest)
+
+    def with_gradients(
+        self, forward: Function, backward: Function, fixed: tuple[Array, ...], inputs: Any
+    ) -> list[Array]:
+        function = jax.custom_vjp(lambda fixed, inputs: forward(False, *fixed, *inputs))
+
+        def keep(fixed: Any, inputs: Any) -> Any:
+            ys = forward(True, *fixed, *inputs)
+            return ys[:-1], (ys, fixed, inputs)
+
+        def gradients(kept: Any, upstream: list[Array]) -> Any:
+            ys, fixed, inputs = kept  # XLA drops the gradients that nothing uses.
+            return None, tuple(backward((True,) * len(inputs), upstream[0], ys, *fixed, *inputs))
+
+        function.defvjp(keep, gradients)
+        return function(fixed, inputs)
 
     def on_primal(self, visit: Function, *tensors: Array) -> None:
         function = jax.custom_jvp(lambda *tensors: tensors[0])

@@ -15,6 +15,19 @@ def _where(mask: Array, a: Any, b: Any) -> Array:
     return tf.where(mask, tf.convert_to_tensor(a, dtype), tf.convert_to_tensor(b, dtype))
 
 
+def _corner(x: Array, axis: int, start: Any) -> Array:
+    return tf.stack([start if i == axis else 0 for i in range(x.shape.rank)])
+
+
+def _only_once(gradient: Array, inputs: Any) -> Array:
+    """Make a second derivative an error, where it would silently be 0."""
+
+    def refuse(_: Array) -> None:
+        raise NotImplementedError("`LazyLogits` has no second derivatives.")
+
+    return tf.custom_gradient(lambda *_: (tf.identity(gradient), refuse))(*inputs)
+
+
 @functools.cache
 def _device_type(name: str) -> str:
     # A graph's tensors are placed later, on an accelerator if there is one.
@@ -36,6 +49,7 @@ class TensorFlowBackend(Backend):
         any=tf.reduce_any,
         clip=tf.clip_by_value,
         concatenate=lambda tensors, axis=0: tf.concat(tensors, axis),
+        expm1=tf.math.expm1,
         isfinite=tf.math.is_finite,
         log=tf.math.log,
         sum=tf.reduce_sum,
@@ -108,6 +122,33 @@ class TensorFlowBackend(Backend):
             count *= replica.num_replicas_in_sync  # The replicas' losses will be added up.
         return super().mean_over_replicas(total, count)
 
+    def full(self, shape: tuple[Any, ...], value: float, like: Array) -> Array:
+        return tf.fill(tuple(shape), tf.constant(value, like.dtype))
+
+    def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
+        return tf.cast(tf.matmul(a, b, transpose_a, transpose_b), dtype)
+
+    def gather(self, matrix: Array, indices: Array, axis: int) -> Array:
+        if not axis:
+            return tf.gather(matrix, indices)
+        # To gather whole columns, XLA would first transpose the matrix.
+        return tf.gather_nd(matrix, tf.stack(tf.meshgrid(tf.range(matrix.shape[0]), indices), -1))
+
+    def take_rows(self, x: Array, places: Array) -> Array:
+        return tf.gather(x, places, batch_dims=1)
+
+    def slice(self, x: Array, axis: int, start: Any, size: int) -> Array:
+        sizes = [size if i == axis else n for i, n in enumerate(x.shape)]
+        return tf.reshape(tf.slice(x, _corner(x, axis, start), sizes), sizes)
+
+    def update(self, x: Array, axis: int, start: Any, part: Array) -> Array:
+        return keras.ops.slice_update(x, _corner(x, axis, start), part)  # It needs XLA.
+
+    def loop(self, count: Any, body: Function, state: Any) -> Any:
+        return tf.while_loop(lambda i, _: i < count, lambda i, s: (i + 1, body(i, s)), (0, state))[
+            1
+        ]
+
     def tracks_gradient(self, x: Array) -> bool:
         return self.is_tensor(x) and x.dtype.is_floating and record.could_possibly_record()
 
@@ -120,6 +161,22 @@ class TensorFlowBackend(Backend):
 
         y = tf.custom_gradient(lambda x: (forward(x, *rest), gradient))(x)
         return y
+
+    def with_gradients(
+        self, forward: Function, backward: Function, fixed: tuple[Array, ...], inputs: Any
+    ) -> list[Array]:
+        watched = tuple(record.should_record_backprop([x]) for x in inputs)
+        # A graph may be differentiated later, and drops the gradients that nothing uses.
+        needed = watched if tf.executing_eagerly() else (True,) * len(inputs)
+        with record.stop_recording():
+            ys = [tf.stop_gradient(y) for y in forward(watched[0], *fixed, *inputs)]
+
+        def gradients(upstream: Array) -> list[Array]:
+            with record.stop_recording():
+                results = backward(needed, tf.convert_to_tensor(upstream), ys, *fixed, *inputs)
+            return [x if x is None else _only_once(x, inputs) for x in results]
+
+        return [tf.custom_gradient(lambda *_: (tf.identity(ys[0]), gradients))(*inputs), *ys[1:]]
 
     def compiled(self, function: Function) -> Function:
         return _compiled(function)

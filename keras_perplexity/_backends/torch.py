@@ -1,6 +1,7 @@
 """The PyTorch adapter."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,26 @@ class _WithGradient(torch.autograd.Function):
     def backward(ctx: Any, upstream: Array) -> tuple[Array, ...]:
         y, x, *rest = ctx.saved_tensors
         return None, None, ctx.gradient(upstream, y, x, *rest).to(x.dtype), *[None] * len(rest)
+
+
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Function, backward: Function, count: int, *args: Array) -> Any:
+        ys = forward(*args)
+        ctx.save_for_backward(*ys, *args)
+        ctx.gradients, ctx.results, ctx.inputs = backward, len(ys), count
+        ctx.mark_non_differentiable(*ys[1:])
+        ctx.set_materialize_grads(False)
+        return tuple(ys)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Array, *_: Array) -> tuple[Array, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise NotImplementedError("`LazyLogits` has no second derivatives.")
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
+        ys, args = saved[: ctx.results], saved[ctx.results :]
+        gradients = ctx.gradients(needed[-ctx.inputs :], upstream, ys, *args)
+        return *[None] * (len(needed) - ctx.inputs), *gradients
 
 
 @torch.library.custom_op("keras_perplexity::stored", mutates_args=())
@@ -89,6 +110,16 @@ class TorchBackend(Backend):
     def pick(self, x: Array, columns: Array) -> Array:
         return x.gather(-1, columns[..., None].long())[..., 0]
 
+    def full(self, shape: tuple[Any, ...], value: float, like: Array) -> Array:
+        return like.new_full(shape, value)
+
+    def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
+        # Autocast would round the forward pass, and not the tiles that the backward one redoes.
+        with (
+            contextlib.nullcontext() if a.is_meta else torch.autocast(a.device.type, enabled=False)
+        ):
+            return super().matmul(a, b, transpose_a, transpose_b, dtype)
+
     def mean_over_replicas(self, total: Array, count: Array) -> Array:
         # A collective is safe only when the user has declared that all ranks run in step.
         distribution = keras.distribution.distribution()
@@ -115,6 +146,14 @@ class TorchBackend(Backend):
         if self.tracks_gradient(x):
             return _WithGradient.apply(forward, backward, x, *rest)
         return forward(x, *rest)
+
+    def with_gradients(
+        self, forward: Function, backward: Function, fixed: tuple[Array, ...], inputs: Any
+    ) -> list[Array]:
+        forward = functools.partial(forward, self.tracks_gradient(inputs[0]))
+        if not any(map(self.tracks_gradient, inputs)):
+            return forward(*fixed, *inputs)
+        return _WithGradients.apply(forward, backward, len(inputs), *fixed, *inputs)
 
     def outside_trace(self, function: Function) -> Function:
         return torch.compiler.assume_constant_result(function)

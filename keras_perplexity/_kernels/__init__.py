@@ -15,4 +15,6 @@ valid. Rows that are not `scored` may be skipped, and their results mean nothing
 A gradient is `gradient(scores, labels, scored, factors, from_logits)`. With `factors`
 as `(of_label, shift, of_term)`, it is `of_term` times each term of the total, as
 differentiated, plus `of_label` at the label.
+
+`tiles` is the exception: it is given hidden states and weights, and no scores.
 """

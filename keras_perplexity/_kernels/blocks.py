@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_perplexity._arrays import beside, cast, dtype_name, has_dense_rows, pick, to_numpy
-from keras_perplexity._backends import Array
+from keras_perplexity._backends import Array, backend
 from keras_perplexity._kernels.formula import LOWEST, OVERFLOW
 from keras_perplexity._kernels.threads import share
 
@@ -120,6 +120,8 @@ def _exp(block: Array, shift: Array, out: Array) -> Array:
 
 
 def exp_in_place(x: Array) -> Array:
+    if backend.is_tensor(x) and backend.compiles_each_shape:  # Its tensors cannot change.
+        return backend.xp.exp(x)
     # Scaling and `exp2` together take half the time of torch's `exp` on a CPU.
     return np.exp(x, out=x) if isinstance(x, np.ndarray) else x.mul_(1 / math.log(2)).exp2_()
 

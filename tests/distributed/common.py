@@ -5,7 +5,7 @@ import numpy as np
 import oracle
 from helpers import array, assert_close
 
-from keras_perplexity import BitsPerByte, Perplexity, TokenCrossentropy
+from keras_perplexity import BitsPerByte, FusedHead, Perplexity, TokenCrossentropy, _routes
 
 V, RATE = 64, 0.5
 rng = np.random.default_rng(0)
@@ -27,6 +27,24 @@ def build():
     optimizer = keras.optimizers.SGD(RATE)
     model.compile(optimizer, TokenCrossentropy(0), metrics=plain, weighted_metrics=metrics)
     return model, metrics[0]
+
+
+def check_fused_head(*data, **options):
+    """Against the plain model under the same distribution, which the oracle has vouched for."""
+    results = []
+    for wrap in (lambda model: model, FusedHead):
+        layers = [keras.layers.Embedding(V, 4), keras.layers.Dense(V, name="head")]
+        model = keras.Sequential([keras.Input((6,), dtype="int32"), *layers])
+        for weight, value in zip(model.weights, [TABLE[:, :4], TABLE[:4], TABLE[4]], strict=True):
+            weight.assign(value)
+        model = wrap(model)
+        metrics = {"metrics": [Perplexity(True)], "weighted_metrics": ["accuracy"]}
+        model.compile(keras.optimizers.SGD(RATE), TokenCrossentropy(0), **metrics)
+        with _routes.using("tiles"):
+            logs = model.fit(*data, **options, shuffle=False, verbose=0).history
+        results.append([*logs.values(), *map(array, model.weights)])
+    for plain, fused in zip(*results, strict=True):
+        assert_close(fused, plain, rtol=1e-5, atol=1e-6)
 
 
 def expected(rate):
@@ -57,3 +75,4 @@ def check_evaluate_and_fit(model, *data, **options):
     check(model.evaluate(*data, **options, return_dict=True, verbose=0))
     check(model.fit(*data, **options, shuffle=False, verbose=0).history, RATE)
     assert_close(array(model.weights[0]), expected(RATE)[1], atol=1e-6)
+    check_fused_head(*data, **options)

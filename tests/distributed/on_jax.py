@@ -11,7 +11,7 @@ from common import build, check_evaluate_and_fit
 from helpers import assert_close, batch
 from jax.sharding import NamedSharding, PartitionSpec
 
-from keras_perplexity import Perplexity, TokenCrossentropy
+from keras_perplexity import LazyLogits, Perplexity, TokenCrossentropy
 
 distribution = keras.distribution
 devices = distribution.list_devices("cpu")
@@ -19,6 +19,7 @@ assert len(devices) == 4
 mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], devices)
 layouts = distribution.LayoutMap(mesh)
 layouts[".*table/embeddings"] = (None, "model")
+layouts[".*head/kernel"] = (None, "model")
 
 for plan in (
     distribution.DataParallel(devices=devices),
@@ -54,6 +55,23 @@ for grid, spec in itertools.product([mesh.backend_mesh, explicit], specs):
     eager.update_state(y, x)
     eager.update_state(labels, logits)
     assert_close(eager(labels, x), oracle.perplexity(labels, logits))
+
+# Neither a kernel that is sharded on either axis, nor the hidden states, are gathered.
+hidden, kernel = batch((8, 1024), 40)[1], batch((40,), 8192)[1] / 10
+ids = batch((8, 1024), 8192)[0]
+
+
+def put(x, *spec):
+    return jax.device_put(x, NamedSharding(mesh.backend_mesh, PartitionSpec(*spec)))
+
+
+for transposed, spec in [(False, (None, "model")), (True, ("model", "batch"))]:
+    weights = put(kernel.T if transposed else kernel, *spec)
+    arguments = put(ids, "batch"), LazyLogits(put(hidden, "batch"), weights, None, None, transposed)
+    program = jax.jit(jax.value_and_grad(loss, 1)).lower(*arguments).compile()
+    shapes = {s for s in re.findall(r"f32\[([\d,]+)\]", program.as_text()) if "40" in s.split(",")}
+    assert max(np.prod([int(n) for n in s.split(",")]) for s in shapes) <= kernel.size / 2, shapes
+    assert_close(program(*arguments)[0], oracle.nll(ids, hidden @ kernel).sum())
 with jax.set_mesh(explicit):
     assert_close(Perplexity(True)(labels, x), oracle.perplexity(labels, logits))
     assert_close(jax.grad(loss, 1)(y, x), oracle.gradient(labels, logits, 1), rtol=2e-5)

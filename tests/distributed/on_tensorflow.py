@@ -18,7 +18,7 @@ def main():
     with strategy.scope():
         model, _ = build()
         metric, other = Perplexity(True, 0), Perplexity(True, 0)
-    check_evaluate_and_fit(model)
+        check_evaluate_and_fit(model)
 
     def update(metric, start, compiled):
         def shard(context):

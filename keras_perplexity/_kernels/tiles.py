@@ -1,0 +1,332 @@
+"""Losses of `hidden @ kernel + bias`, a tile at a time, so that the logits never exist.
+
+Scored rows are moved to the front, and a loop runs over only as many blocks as hold them.
+For each tile of classes, it updates each row's running maximum and total.
+
+The gradient of a row's hidden state is its weight times a vector that the same pass can add
+up, so a frozen head costs two products. The kernel's gradient needs each row's total first,
+and so a second pass with two more.
+
+Slicing an axis that is spread over devices would gather it. So rows are cut into as many
+groups, and classes into as many shards, as there may be devices, and a tile takes the same
+range from each.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from keras_perplexity._arrays import dtype_name
+from keras_perplexity._backends import Array, backend
+from keras_perplexity._kernels.blocks import exp_in_place
+from keras_perplexity._kernels.formula import LOWEST
+
+xp = backend.xp
+
+# Rows in a block, rows in the blocks of the remainder, and classes in a tile. A CPU's tile
+# stays in its cache. An accelerator's must be large enough to hide the cost of a launch.
+_CPU_TILE = 1024, 128, 512 if backend.compiles_each_shape else 1024
+_ACCELERATOR_TILE = 2048, 256, 4096
+
+
+class Head(NamedTuple):
+    """The constants of a projection."""
+
+    soft_cap: float | None
+    transposed: bool
+    dtype: str
+    """That of all arithmetic but the products."""
+
+
+class _Layout(NamedTuple):
+    on_cpu: bool
+    groups: int
+
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        return _CPU_TILE if self.on_cpu else _ACCELERATOR_TILE
+
+
+class _Rows:
+    """The order that brings scored rows to the front of each group."""
+
+    def __init__(self, scored: Array) -> None:
+        self.shape, self.scored = backend.shape(scored), scored
+        self.groups = backend.shards(self.shape[0]) if self.shape else 1
+        self.layout = _Layout(backend.device(scored).startswith("cpu"), self.groups)
+        self.unknown = None in tuple(scored.shape)
+        flags = self._grouped(backend.cast(scored, "int32"))
+        self.order, counts = xp.argsort(-flags), xp.sum(flags, axis=1)
+        self.count = size = xp.amax(counts)
+        length = backend.shape(flags)[1]
+        if backend.compiles_each_shape:  # Rounding keeps the shapes few. No loop reads the rest.
+            block = self.layout.tile[0]
+            size = -(-length // block) * block
+        else:
+            self.count = size = int(size)
+        self.size, places = size, backend.arange(size, scored)
+        self.used = places[None] < counts[:, None]
+        self.places = xp.clip(places, 0, length - 1)[None] + xp.zeros_like(counts)[:, None]
+
+    def _grouped(self, x: Array) -> Array:
+        rest = tuple(x.shape[len(self.shape) :])
+        x = xp.reshape(x, (self.groups, math.prod(self.shape) // self.groups, *rest))
+        # A batch of unknown size may be empty, and nothing can be gathered from that.
+        return xp.concatenate([x, backend.full((1, 1, *rest), 0, x)], 1) if self.unknown else x
+
+    def gather(self, x: Array) -> Array:
+        """Return the scored rows, then zeros: whatever the others hold must not be read."""
+        rows = backend.take_rows(self._grouped(x), backend.take_rows(self.order, self.places))
+        rows = _keep(self.used, rows) if backend.compiles_each_shape else rows
+        return xp.reshape(rows, (self.groups * self.size, *rows.shape[2:]))
+
+    def scatter(self, rows: Array) -> Array:
+        """Undo `gather`, with zeros for the rows that are not scored."""
+        shape = (*self.shape, *rows.shape[1:])
+        if rows.shape[0] == 0:
+            return backend.full(shape, 0, rows)
+        rows = xp.reshape(rows, (self.groups, self.size, *rows.shape[1:]))
+        places = xp.clip(xp.argsort(self.order), 0, self.size - 1)
+        rows = backend.take_rows(rows, places[:, :-1] if self.unknown else places)
+        return _keep(self.scored, xp.reshape(rows, shape))
+
+
+def losses(
+    head: Head,
+    top: bool,
+    slopes: bool,
+    labels: Array,
+    scored: Array,
+    hidden: Array,
+    *weights: Array,
+) -> list[Array]:
+    """Return, for each row, its loss, shift and the logarithm of its total.
+
+    With `top`, also 1 where the label is the first largest logit. With `slopes`, last, the
+    gradient of each loss with respect to its row. All are 0 where nothing is scored.
+    """
+    rows = _Rows(scored)
+    arguments = rows.count, rows.gather(labels), rows.gather(hidden), *weights
+    results = backend.compiled(_forward)(head, rows.layout, top, slopes, *arguments)
+    return [rows.scatter(x) for x in results]
+
+
+def weight_gradients(
+    head: Head, labels: Array, scored: Array, factors: Array, hidden: Array, *weights: Array
+) -> list[Array]:
+    """Return the gradients of the kernel and any bias.
+
+    The last axis of `factors` holds each row's upstream gradient, shift and log of the total.
+    """
+    rows = _Rows(scored)
+    arguments = rows.count, *map(rows.gather, (labels, factors, hidden)), *weights
+    return backend.compiled(_backward)(head, rows.layout, *arguments)
+
+
+class _Axis(NamedTuple):
+    """An axis of `parts` equal parts, from each of which the same range is read or written."""
+
+    index: int
+    parts: int
+
+    def read(self, x: Array, start: Any, size: int) -> Array:
+        if self.parts == 1:  # XLA would copy the kernel to reshape it.
+            return backend.slice(x, self.index, start, size)
+        return self._join(backend.slice(self._part(x), self.index + 1, start, size))
+
+    def write(self, x: Array, start: Any, values: Array) -> Array:
+        if self.parts == 1:
+            return backend.update(x, self.index, start, values)
+        return self._join(backend.update(self._part(x), self.index + 1, start, self._part(values)))
+
+    def _part(self, x: Array) -> Array:
+        return xp.reshape(x, (*x.shape[: self.index], self.parts, -1, *x.shape[self.index + 1 :]))
+
+    def _join(self, x: Array) -> Array:
+        return xp.reshape(x, (*x.shape[: self.index], -1, *x.shape[self.index + 2 :]))
+
+
+class _Tiles:
+    """Cuts the weights into tiles of classes, and the rows into blocks."""
+
+    def __init__(
+        self, head: Head, layout: _Layout, count: Any, hidden: Array, weights: tuple[Array, ...]
+    ) -> None:
+        self.head, self.count, self.weights, self.tile = head, count, weights, layout.tile
+        self.vocabulary = weights[0].shape[0 if head.transposed else 1]
+        shards = backend.shards(self.vocabulary)
+        self.per_shard = self.vocabulary // shards
+        self.rows, self.classes = _Axis(0, layout.groups), _Axis(0, shards)
+        self.axes = [_Axis(0 if head.transposed else 1, shards), self.classes][: len(weights)]
+        # Most CPUs multiply 16-bit floats many times slower than 32-bit ones.
+        names = {dtype_name(hidden), dtype_name(weights[0])}
+        self.operands = head.dtype if layout.on_cpu or len(names) > 1 else names.pop()
+
+    def over_classes(self, body: Callable[..., Any], state: Any) -> Any:
+        """Fold `body(start, size, weights, state)` over the tiles."""
+
+        def step(start: Any, size: int, state: Any) -> Any:
+            pairs = zip(self.axes, self.weights, strict=True)
+            kernel, *bias = (axis.read(x, start, size) for axis, x in pairs)
+            bias = [backend.cast(x, self.head.dtype) for x in bias]
+            return body(start, size, (backend.cast(kernel, self.operands), *bias), state)
+
+        return _fold(self.per_shard, self.tile[2], None, step, state)
+
+    def over_rows(self, body: Callable[..., Any], state: Any) -> Any:
+        """Fold `body(start, size, state)` over the blocks that hold scored rows."""
+        small = self.tile[1] if backend.compiles_each_shape else None
+        return _fold(self.count, self.tile[0], small, body, state)
+
+    def logits(self, hidden: Array, kernel: Array, bias: Array = None) -> Array:
+        tile = backend.matmul(hidden, kernel, False, self.head.transposed, self.head.dtype)
+        if bias is not None:
+            tile += bias[None]
+        cap = self.head.soft_cap
+        return tile if cap is None else cap * xp.tanh(tile / cap)
+
+    def slope(self, logits: Array) -> Array | None:
+        """The derivative of the cap."""
+        cap = self.head.soft_cap
+        return None if cap is None else 1 - (logits / cap) * (logits / cap)
+
+    def columns(self, labels: Array, start: Any, size: int) -> tuple[Array, Array]:
+        """Where each label is in a tile, and whether it is there at all."""
+        place = labels % self.per_shard - start
+        column = labels // self.per_shard * size + xp.clip(place, 0, size - 1)
+        return column, (place >= 0) & (place < size)
+
+
+def _forward(
+    head: Head,
+    layout: _Layout,
+    top: bool,
+    slopes: bool,
+    count: Any,
+    labels: Array,
+    hidden: Array,
+    *weights: Array,
+) -> list[Array]:
+    """The label's own term is kept apart: `1 - p` would cancel for a confident prediction."""
+    tiles, lowest = _Tiles(head, layout, count, hidden, weights), LOWEST[head.dtype]
+    classes = backend.arange(tiles.vocabulary, labels)
+
+    def of_tile(first: Any, width: int, weights: tuple[Array, ...], state: Any) -> Any:
+        def of_block(start: Any, size: int, state: dict[str, Array]) -> dict[str, Array]:
+            old = {name: tiles.rows.read(x, start, size) for name, x in state.items()}
+            ids, block = (tiles.rows.read(x, start, size) for x in (labels, hidden))
+            tile = tiles.logits(backend.cast(block, tiles.operands), *weights)
+            slope = tiles.slope(tile) if slopes else None
+            column, inside = tiles.columns(ids, first, width)
+            value = backend.pick(tile, column)
+            tile = backend.put(tile, column, xp.where(inside, -math.inf, value))
+            new = {"target": xp.where(inside, value, old["target"])}
+            new["shift"] = xp.maximum(old["shift"], xp.amax(tile, axis=-1))
+            if top:  # Of equal logits, `argmax` takes the first.
+                earlier = tiles.classes.read(classes, first, width)[None] < ids[:, None]
+                largest = xp.amax(xp.where(earlier, tile, -math.inf), axis=-1)
+                new["earlier"] = xp.maximum(old["earlier"], largest)
+            tile -= new["shift"][:, None]
+            tile, decay = exp_in_place(tile), xp.exp(old["shift"] - new["shift"])
+            new["others"] = decay * old["others"] + xp.sum(tile, axis=-1)
+            if slopes:
+                tile = backend.cast(tile if slope is None else tile * slope, tiles.operands)
+                part = backend.matmul(tile, weights[0], False, not head.transposed, head.dtype)
+                part += decay[:, None] * old["slopes"]
+                new["slopes"] = part
+            return {name: tiles.rows.write(x, start, new[name]) for name, x in state.items()}
+
+        return tiles.over_rows(of_block, state)
+
+    shape, like = backend.shape(labels), backend.cast(labels, head.dtype)
+    starts = {"target": 0, "shift": lowest, "others": 0} | ({"earlier": -math.inf} if top else {})
+    state = {name: backend.full(shape, value, like) for name, value in starts.items()}
+    if slopes:
+        state["slopes"] = backend.full(backend.shape(hidden), 0, like)
+    state = tiles.over_classes(of_tile, state)
+
+    target = state["target"]
+    shift = xp.maximum(state["shift"], target)
+    decay = xp.exp(state["shift"] - shift)
+    others = decay * state["others"]
+    total = others + xp.exp(target - shift)
+    results = [xp.log(total) + (shift - target), shift, xp.log(total)]
+    if top:
+        is_top = (target >= state["shift"]) & (target > state["earlier"])
+        results.append(backend.cast(is_top, head.dtype))
+    if slopes:
+        own = backend.cast(backend.gather(weights[0], labels, tiles.axes[0].index), head.dtype)
+        slope = tiles.slope(target)
+        own *= (others / total * (1 if slope is None else slope))[..., None]
+        results.append(state["slopes"] * (decay / total)[..., None] - own)
+    return results
+
+
+def _backward(
+    head: Head,
+    layout: _Layout,
+    count: Any,
+    labels: Array,
+    factors: Array,
+    hidden: Array,
+    *weights: Array,
+) -> list[Array]:
+    tiles = _Tiles(head, layout, count, hidden, weights)
+
+    def of_tile(first: Any, width: int, weights: tuple[Array, ...], results: Any) -> Any:
+        def of_block(start: Any, size: int, sums: list[Array]) -> list[Array]:
+            ids, factor, block = (
+                tiles.rows.read(x, start, size) for x in (labels, factors, hidden)
+            )
+            block = backend.cast(block, tiles.operands)
+            tile = tiles.logits(block, *weights)
+            slope = tiles.slope(tile)
+            tile -= factor[:, 1:2]
+            tile -= factor[:, 2:]
+            tile = exp_in_place(tile)
+            column, inside = tiles.columns(ids, first, width)
+            value = backend.pick(tile, column)
+            tile = backend.put(tile, column, xp.where(inside, value - 1, value))
+            if backend.compiles_each_shape:  # Rows that fill a block may have overflowed.
+                tile = xp.where(factor[:, :1] == 0, 0, tile)
+            tile *= factor[:, :1]
+            if slope is not None:
+                tile *= slope
+            pair = block, backend.cast(tile, tiles.operands)
+            parts = [
+                backend.matmul(*pair[:: -1 if head.transposed else 1], True, False, head.dtype)
+            ]
+            parts += [xp.sum(tile, axis=0) for _ in weights[1:]]
+            return [_add(part, total) for part, total in zip(parts, sums, strict=True)]
+
+        sums = tiles.over_rows(of_block, [backend.full(x.shape, 0, factors) for x in weights])
+        return [
+            axis.write(x, first, backend.cast(total, dtype_name(x)))
+            for x, axis, total in zip(results, tiles.axes, sums, strict=True)
+        ]
+
+    return tiles.over_classes(of_tile, [xp.zeros_like(x) for x in weights])
+
+
+def _fold(count: Any, size: int, small: int | None, body: Callable[..., Any], state: Any) -> Any:
+    """Cover `count` by blocks of `size`, and the rest by blocks of `small`, or else by one."""
+
+    def step(offset: Any, size: int, i: Any, state: Any) -> Any:
+        return body(offset + i * size, size, state)
+
+    whole, rest = count // size, count % size
+    if not isinstance(whole, int) or whole:
+        state = backend.loop(whole, functools.partial(step, 0, size), state)
+    if small:
+        return backend.loop(-(-rest // small), functools.partial(step, whole * size, small), state)
+    return body(whole * size, rest, state) if rest else state
+
+
+def _add(x: Array, y: Array) -> Array:
+    x += y  # In place where the framework can.
+    return x
+
+
+def _keep(rows: Array, x: Array) -> Array:
+    return xp.where(rows[(..., *[None] * (len(x.shape) - len(rows.shape)))], x, 0)

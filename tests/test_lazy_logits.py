@@ -1,0 +1,231 @@
+"""`LazyLogits`: values and gradients against float64, through tiles and through built logits."""
+
+import keras
+import numpy as np
+import oracle
+import pytest
+from helpers import (
+    BACKEND,
+    array,
+    assert_close,
+    every_mode,
+    framework,
+    grad,
+    only,
+    run,
+    tensor,
+    trains,
+    update,
+)
+
+from keras_perplexity import (
+    BitsPerByte,
+    LazyLogits,
+    Perplexity,
+    TokenCrossentropy,
+    _routes,
+    perplexity,
+    token_nll,
+)
+
+
+def problem(shape=(3, 5), vocabulary=1100, width=6, seed=0):
+    rng = np.random.default_rng(seed)
+    shapes = (*shape, width), (width, vocabulary), (vocabulary,)
+    arrays = [rng.standard_normal(s, dtype="float32") for s in shapes]
+    return rng.integers(vocabulary, size=shape, dtype="int32"), *arrays
+
+
+def logits_of(hidden, kernel, bias=0, cap=None):
+    with np.errstate(invalid="ignore"):
+        x = hidden.astype("float64") @ kernel.astype("float64") + np.asarray(bias, "float64")
+    return x if cap is None else cap * np.tanh(x / cap)
+
+
+def taking(route, mode):
+    return _routes.using("tiles_operator" if (route, mode) == ("tiles", "compile") else route)
+
+
+def value_and_gradients(mode, function, arrays, *rest):
+    """Of `function(*arrays, *rest)`, with respect to `arrays`."""
+    count = len(arrays)
+    if BACKEND == "torch":
+        leaves = [tensor(x).requires_grad_() for x in arrays]
+        value = run(mode, lambda *rest: function(*leaves, *rest), *rest)
+        return value, framework.autograd.grad(value, leaves)
+    if BACKEND == "jax":
+        return run(mode, framework.value_and_grad(function, range(count)), *arrays, *rest)
+    if BACKEND == "numpy":
+        return function(*arrays, *rest), None
+
+    def step(*tensors):
+        weights = [
+            framework.ensure_shape(x, a.shape)
+            for x, a in zip(tensors[1:count], arrays[1:], strict=True)
+        ]
+        with framework.GradientTape() as tape:
+            tape.watch([tensors[0], *weights])
+            value = function(tensors[0], *weights, *tensors[count:])
+        return value, tape.gradient(value, [tensors[0], *weights])
+
+    return run(mode, step, *arrays, *rest)
+
+
+CASES = {
+    # Route, tokens, vocabulary, soft cap, transposed, bias, dtype.
+    "built": ("built_logits", (3, 5), 11, 3.0, True, True, "float32"),
+    "blocks and a rest": ("tiles", (3, 500), 2051, None, False, True, "float32"),
+    "capped and tied": ("tiles", (2, 9), 1100, 4.0, True, False, "bfloat16"),
+}
+
+
+@every_mode
+@pytest.mark.parametrize("case", CASES)
+def test_values_and_gradients(mode, case, routes):
+    route, shape, vocabulary, cap, transposed, has_bias, dtype = CASES[case]
+    labels, hidden, kernel, bias = problem(shape, vocabulary)
+    weights = np.float32(labels % 7) / 3
+    labels[0, :2], labels[1, :2], weights[1, :2] = -100, [0, vocabulary - 1], 1
+    hidden[0, 2] *= 1 if cap else 100  # A loss of hundreds.
+    weights[0, 2], scored = 1, (weights != 0) & (labels >= 0) | (hidden[..., 0] == hidden[0, 2, 0])
+    hidden[~scored] = np.nan
+    hidden, kernel, bias = (x.astype(dtype) for x in (hidden, kernel, bias * has_bias))
+    arrays = [hidden, kernel.T.copy() if transposed else kernel, bias][: 2 + has_bias]
+    loss = TokenCrossentropy(-100, "sum")
+
+    def function(*args):
+        *parts, labels, weights = args
+        return loss(labels, LazyLogits(*parts, soft_cap=cap, transposed=transposed), weights)
+
+    with taking(route, mode):
+        value, gradients = value_and_gradients(mode, function, arrays, labels, weights)
+    assert routes()[0].startswith(route)
+    clean = np.where(scored[..., None], hidden.astype("float64"), 0)
+    logits = logits_of(clean, kernel, bias, cap)
+    assert_close(value, (weights * oracle.nll(labels, logits, scored=scored)).sum())
+    if gradients is None:
+        return
+    of_logits = oracle.gradient(labels, logits, weights * scored)
+    of_logits *= 1 if cap is None else 1 - (logits / cap) ** 2
+    of_kernel = np.einsum("bli,blv->iv", clean, of_logits)
+    expected = [of_logits @ kernel.astype("float64").T, of_kernel.T if transposed else of_kernel]
+    rtol = 1e-4 if dtype == "float32" else 5e-3
+    for result, exact in zip(gradients, [*expected, of_logits.sum((0, 1))], strict=False):
+        assert keras.backend.standardize_dtype(result.dtype) == dtype
+        assert_close(result, exact, rtol, atol=2e-6 * abs(exact).max())
+    assert (array(gradients[0])[~scored] == 0).all()
+
+
+@every_mode
+def test_metrics_and_functions_with_every_kind_of_mask(mode):
+    labels, hidden, kernel, bias = problem()
+    bias[(labels[0, 0] + 1) % 1100], labels[2] = -np.inf, -1
+    weights, logits = np.float32([2, 1, 3]), logits_of(hidden, kernel, bias)
+    exact = oracle.perplexity(labels, logits, weights[:, None] * (labels >= 0))
+    parts = tensor(kernel), tensor(bias)
+
+    class Lazy(Perplexity):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(y_true, LazyLogits(y_pred, *parts), sample_weight)
+
+    with taking("tiles", mode):
+        metric = update(mode, Lazy(mask_token_id=-1), labels, hidden, weights)
+        assert_close(metric.result(), exact, rtol=5e-6)
+        nothing = update(mode, Lazy(), labels, hidden, 0 * weights)
+        assert array(nothing.result()) == 0
+        if mode in ("eager", "unknown sizes"):
+            assert array(update(mode, Lazy(), labels[:0], hidden[:0]).result()) == 0
+    if mode == "eager":
+        lazy = LazyLogits(hidden.tolist(), keras.Variable(kernel), bias)
+        assert_close(
+            token_nll(labels, lazy, mask_token_id=-1), oracle.nll(labels, logits, True, labels >= 0)
+        )
+        assert_close(perplexity(labels, lazy, weights, mask_token_id=-1), exact, rtol=5e-6)
+        assert_close(BitsPerByte([2] * 1100, False, -1)(labels, lazy, weights), np.log2(exact) / 2)
+
+
+@trains
+def test_nothing_scored_has_a_gradient_of_zero():
+    labels, *arrays = problem()
+    loss = TokenCrossentropy(0)
+    with _routes.using("tiles"):
+        value, gradients = value_and_gradients(
+            "eager", lambda *args: loss(args[-1], LazyLogits(*args[:-1])), arrays, 0 * labels
+        )
+    assert [abs(array(x)).max() for x in (value, *gradients)] == [0] * 4
+
+
+def test_extreme_logits():
+    """The kernel holds the logits of three rows, which one-hot states pick."""
+    labels, kernel = np.array([0, 1, 1099]), problem(width=3)[2]
+    kernel[0] += 1e6
+    kernel[1, 1], kernel[2, 1099] = -1e9, 40
+    with _routes.using("tiles"):
+        losses = token_nll(labels, LazyLogits(np.eye(3, dtype="float32"), kernel))
+    assert_close(losses, oracle.nll(labels, kernel), atol=1e-7)
+
+
+def test_the_keras_mask_of_the_hidden_states_applies():
+    labels, _, kernel, _ = problem()
+    hidden = keras.layers.Embedding(3, 6, mask_zero=True)(labels % 3)
+    expected = oracle.perplexity(labels, logits_of(array(hidden), kernel), labels % 3 != 0)
+    assert_close(Perplexity()(labels, LazyLogits(hidden, kernel)), expected)
+
+
+@pytest.mark.parametrize(
+    ("message", "change"),
+    [
+        (r"\(width, vocabulary\).*\(1100, 6\)", lambda y, h, k, b: (y, h, k.T, b)),
+        (r"`bias` of \(vocabulary,\)", lambda y, h, k, b: (y, h, k, b[1:])),
+        ("needs floats", lambda y, h, k, b: (y, h, k.astype("int8"), b)),
+        ("soft_cap", lambda y, h, k, b: (y, h, k, b, 0)),
+        ("shift both", lambda y, h, k, b: (y[:, 1:], h, k, b)),
+        (r"Received: 1100 at position \(0, 0\)", lambda y, h, k, b: (0 * y + 1100, h, k, b)),
+    ],
+)
+def test_bad_input(message, change):
+    labels, *parts = change(*problem())
+    with pytest.raises(ValueError, match=message):
+        Perplexity()(labels, LazyLogits(*parts))
+
+
+@only("torch", "tensorflow")
+def test_a_second_derivative_is_refused():
+    labels, hidden, kernel, _ = problem()
+    first = grad(lambda x: TokenCrossentropy()(labels, LazyLogits(x, kernel)))
+    with _routes.using("tiles"), pytest.raises(NotImplementedError, match="second derivatives"):
+        grad(lambda x: keras.ops.sum(first(x)))(tensor(hidden))
+
+
+@only("tensorflow")
+def test_a_function_that_was_traced_before_the_tape():
+    labels, hidden, kernel, _ = problem()
+    loss = TokenCrossentropy(reduction="sum")
+    with _routes.using("tiles"):
+        function = framework.function(lambda x: loss(labels, LazyLogits(x, kernel)))
+        function(tensor(hidden))
+    expected = oracle.gradient(labels, logits_of(hidden, kernel), 1) @ kernel.T
+    assert_close(grad(function)(tensor(hidden)), expected, atol=1e-5)
+
+
+@only("jax")
+@pytest.mark.parametrize(("training", "mib"), [(False, 64), (True, 256)])
+def test_memory_of_a_compiled_step(training, mib):
+    spec, loss = framework.ShapeDtypeStruct, TokenCrossentropy()
+    lazy = LazyLogits(spec((8, 1024, 256), "float32"), spec((256, 262_144), "float32"))
+    step = framework.jit(framework.grad(loss, 1) if training else loss)
+    memory = step.lower(spec((8, 1024), "int32"), lazy).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < mib * 2**20
+
+
+@only("torch")
+@pytest.mark.parametrize(("frozen", "products"), [(True, 2), (False, 4)])
+def test_masked_rows_cost_no_product(frozen, products):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    labels, hidden, kernel, _ = problem((100,), 50_000)
+    labels[10:] = -1
+    lazy = LazyLogits(tensor(hidden).requires_grad_(), tensor(kernel).requires_grad_(not frozen))
+    with FlopCounterMode(display=False) as counter:
+        TokenCrossentropy(-1)(labels, lazy).backward()
+    assert counter.get_total_flops() == products * 2 * 10 * 6 * 50_000
