@@ -40,13 +40,10 @@ def steps(methods, width, classes=50_257, shape=(8, 256), masks=(0.0,), batches=
                 framework.compiler.reset()
             calls = {k: step(m, method, classes, shape, masked, batches) for k, m in models.items()}
             if (method, width, masked) == ("evaluate", 768, 0):
-                hidden = keras.random.normal((shape[0] * shape[1], width))
-                product = (
-                    keras.ops.matmul if BACKEND != "jax" else compile_function(keras.ops.matmul)
-                )
-                calls["product"] = functools.partial(
-                    product, hidden, models["KerasHub"].weights[1].value
-                )
+                sizes = (shape[0] * shape[1], width), (width, classes)
+                product = keras.ops.matmul
+                product = compile_function(product) if BACKEND == "jax" else product
+                calls["product"] = functools.partial(product, *map(keras.random.normal, sizes))
             notes = [f"{masked:.0%} masked"] * bool(masked) + list(options)
             work = ", ".join([method, "x".join(map(str, (*shape, width, classes))), *notes])
             yield {"work": work, "ms": {k: t / batches for k, t in race(calls, rounds=2).items()}}

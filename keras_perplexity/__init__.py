@@ -1,5 +1,6 @@
 """Perplexity for Keras 3: right in every case, and fast on TensorFlow, JAX and PyTorch."""
 
+from keras_perplexity.byte_lengths import token_bytes
 from keras_perplexity.corpus.comparison import compare
 from keras_perplexity.corpus.evaluation import evaluate_corpus
 from keras_perplexity.corpus.report import Report
@@ -22,5 +23,6 @@ __all__ = [
     "distribution_perplexity",
     "evaluate_corpus",
     "perplexity",
+    "token_bytes",
     "token_nll",
 ]

@@ -224,6 +224,11 @@ def graph_inputs(model: Any) -> Any:
     return getattr(_functional(model), "input", None)
 
 
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The model and its layers, to any depth."""
+    return list(model._flatten_layers())
+
+
 def origin(tensor: keras.KerasTensor) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """The operation that made a symbolic tensor, and its arguments."""
     operation, index, _ = tensor._keras_history

@@ -10,8 +10,11 @@ from keras_perplexity.lazy_logits import LazyLogits
 
 
 class CannotSplitError(ValueError):
-    def __init__(self, model: object, reason: str, way_round: str) -> None:
-        super().__init__(f"Cannot split {type(model).__name__} exactly: {reason}. {way_round}")
+    """Its message gives the reason and the way round."""
+
+
+def refusal(kind: type, reason: str, way_round: str) -> CannotSplitError:
+    return CannotSplitError(f"Cannot split {kind.__name__} exactly: {reason}. {way_round}")
 
 
 _BY_HAND = (
@@ -41,7 +44,7 @@ class Split:
     """
 
     def __init__(self, model: keras.Model) -> None:
-        self._model, self._soft_cap, self._keeps_mask = model, None, True
+        self._kind, self._soft_cap, self._keeps_mask = type(model), None, True
         self.body = self._cut(model)
         self._is_dense = isinstance(self.head, keras.layers.Dense)
         self._keeps_mask &= self._is_dense
@@ -76,9 +79,9 @@ class Split:
     def _cut(self, model: keras.Model) -> keras.Model:
         """Walk back from the output, and return the model that ends before the head."""
         if not _keras.is_graph(model):
-            raise CannotSplitError(self._model, f"`{model.name}` has its own `call`", _BY_HAND)
+            raise refusal(self._kind, f"`{model.name}` has its own `call`", _BY_HAND)
         if len(model.outputs) != 1:
-            raise CannotSplitError(self._model, "it has several outputs", _BY_HAND)
+            raise refusal(self._kind, "it has several outputs", _BY_HAND)
         self._check_regularizer(model)
         output = self._before_soft_cap(self._before_identities(model.outputs[0]))
         last, args, kwargs = _keras.origin(output)
@@ -88,7 +91,7 @@ class Split:
         name = getattr(type(last).call, "__qualname__", "")
         if name != "Dense.call" and not (name == "ReversibleEmbedding.call" and reverse):
             reason = f"it ends in `{last.name}`, of class {type(last).__name__}"
-            raise CannotSplitError(self._model, reason, _BY_HAND)
+            raise refusal(self._kind, reason, _BY_HAND)
         self.head = last
         self._check_head()
         return keras.Model(_keras.graph_inputs(model), args[0] if args else kwargs["inputs"])
@@ -126,17 +129,17 @@ class Split:
         self._check_regularizer(head)
         if isinstance(head, keras.layers.Dense) and not _is_linear(head):
             reason = f"`{head.name}` has an activation"
-            raise CannotSplitError(self._model, reason, "Remove it, so that it gives logits.")
+            raise refusal(self._kind, reason, "Remove it, so that it gives logits.")
         if head.quantization_mode is not None:
             reason = f"`{head.name}` is quantized"
-            raise CannotSplitError(self._model, reason, f"Leave that layer in floats. Or: {_PLAIN}")
+            raise refusal(self._kind, reason, f"Leave that layer in floats. Or: {_PLAIN}")
         if self._soft_cap and getattr(head, "logit_soft_cap", None):
-            raise CannotSplitError(self._model, "it caps its logits twice", _PLAIN)
+            raise refusal(self._kind, "it caps its logits twice", _PLAIN)
 
     def _check_regularizer(self, layer: keras.Layer) -> None:
         if layer.activity_regularizer is not None:
             reason = f"the activity regularizer of `{layer.name}` needs the logits"
-            raise CannotSplitError(self._model, reason, _PLAIN)
+            raise refusal(self._kind, reason, _PLAIN)
 
 
 def _is_linear(layer: Any) -> bool:

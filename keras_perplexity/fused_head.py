@@ -12,7 +12,7 @@ from keras_perplexity._backends import Array, backend
 from keras_perplexity._inputs import read_batch, to_ids
 from keras_perplexity._projection import Projection
 from keras_perplexity._sources import Losses
-from keras_perplexity._split import CannotSplitError, Split
+from keras_perplexity._split import Split, refusal
 from keras_perplexity.losses import TokenCrossentropy
 from keras_perplexity.metrics import BitsPerByte, Perplexity
 
@@ -49,7 +49,7 @@ class FusedHead(keras.Model):
         for name in _STEP_METHODS:
             if getattr(type(model), name, None) is not getattr(keras.Model, name, None):
                 way_round = f"Wrap `keras.Model(model.input, model.output)` to drop `{name}`."
-                raise CannotSplitError(model, f"it has its own `{name}`", way_round)
+                raise refusal(type(model), f"it has its own `{name}`", way_round)
         if isinstance(model, keras.Sequential) and not model.built:
             model.build((None, None))
         super().__init__(**{"dtype": model.dtype_policy, **kwargs, "autocast": False})

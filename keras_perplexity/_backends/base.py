@@ -217,9 +217,12 @@ class Backend:
     def model_input(self, ids: np.ndarray, model: Function) -> Array:
         return self.to_tensor(ids)
 
-    def predictor(self, model: keras.Model, eager: Function) -> Function:
-        """Compile `eager`, the model's inference call. The output stays on its device."""
-        return eager
+    def predictor(self, function: Function, variables: list[keras.Variable]) -> Function:
+        """Compile a call that reads `variables`, into a function of a state and the inputs.
+
+        The state is a dict that starts empty for each run. The output stays on its device.
+        """
+        return lambda state, inputs: function(inputs)
 
 
 backend = Backend()

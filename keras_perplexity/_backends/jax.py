@@ -142,10 +142,24 @@ class JaxBackend(Backend):
     def register(self, kind: type, flatten: Function, unflatten: Function) -> None:
         jax.tree_util.register_pytree_node(kind, flatten, unflatten)
 
-    def predictor(self, model: keras.Model, eager: Function) -> Function:
-        call = jax.jit(lambda *args: model.stateless_call(*args, training=False)[0])
-        groups = model.trainable_variables, model.non_trainable_variables
-        return functools.partial(call, *([v.value for v in group] for group in groups))
+    def predictor(self, function: Function, variables: list[keras.Variable]) -> Function:
+        @jax.jit
+        def compiled(values: list[Array], inputs: Any) -> Any:
+            with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
+                before = [scope.get_current_value(variable) for variable in variables]
+                output = function(inputs)
+            after = map(scope.get_current_value, variables)
+            return output, {i: x for i, x in enumerate(after) if x is not before[i]}
+
+        def call(state: dict[int, Array], inputs: Any) -> Any:
+            # Seeds move on as in an eager call, or dropout that is left on would not show.
+            output, changed = compiled(
+                [state.get(i, v.value) for i, v in enumerate(variables)], inputs
+            )
+            state.update(changed)
+            return output
+
+        return call
 
 
 backend = JaxBackend()

@@ -184,10 +184,10 @@ class TensorFlowBackend(Backend):
     def run(self, function: Function, *args: Any, **kwargs: Any) -> Any:
         return _run_without_autograph(self, function, *args, **kwargs)
 
-    def predictor(self, model: keras.Model, eager: Function) -> Function:
-        compiled = tf.function(eager, jit_compile=True)
+    def predictor(self, function: Function, variables: list[keras.Variable]) -> Function:
+        compiled = tf.function(lambda inputs: function(inputs), jit_compile=True)
         # A direct call would warn of retracing, though the shapes are few.
-        return lambda inputs: compiled.get_concrete_function(inputs)(inputs)
+        return lambda state, inputs: compiled.get_concrete_function(inputs)(inputs)
 
 
 _run_without_autograph = tf.autograph.experimental.do_not_convert(Backend.run)

@@ -6,7 +6,8 @@ import math
 import numpy as np
 
 from keras_perplexity.corpus import statistics
-from keras_perplexity.corpus.report import Report, clusters
+from keras_perplexity.corpus.figures import exp
+from keras_perplexity.corpus.report import ONE_TEXT, Report, clusters, has_several
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,6 +24,9 @@ class Comparison:
     unit: str
     _bits: np.ndarray
     _sizes: np.ndarray
+    _levels: tuple[float, float] | None = None
+    """Each model's bits per unit. Pickles of 0.2.0 lack them."""
+    _one_text: bool = False
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """A confidence interval for `difference`, clustered as in `Report.interval`."""
@@ -30,10 +34,24 @@ class Comparison:
         return self.difference - margin, self.difference + margin
 
     def __repr__(self) -> str:
-        text = f"first minus second: {self.difference:+.4g} bits per {self.unit}"
-        if len(self._sizes) > 1:
-            text += " (95% interval {:+.4g} to {:+.4g})".format(*self.interval())
-        return text
+        lines = [f"first minus second: {self.difference:+.4g} bits per {self.unit}"]
+        if self._levels is not None:
+            first, second, ratio = (exp(x * math.log(2)) for x in (*self._levels, self.difference))
+            lines.insert(
+                0, f"perplexity per {self.unit}: {first:.6g} and {second:.6g}, ratio {ratio:.6g}"
+            )
+        try:
+            low, high = self.interval()
+        except ValueError:
+            return "\n".join([*lines, "One window is too little for an interval."])
+        lines[-1] += f" (95% interval {low:+.4g} to {high:+.4g}{ONE_TEXT * self._one_text})"
+        if low > 0 or high < 0:
+            lines.append(
+                f"The interval excludes zero: the {'first' if high < 0 else 'second'} is better."
+            )
+        elif low <= 0:
+            lines.append("The interval includes zero: neither is shown to be better.")
+        return "\n".join(lines)
 
 
 def compare(a: Report, b: Report) -> Comparison:
@@ -52,14 +70,16 @@ def compare(a: Report, b: Report) -> Comparison:
         )
     if np.array_equal(a.columns["document_ids_hash"], b.columns["document_ids_hash"]):
         unit, sizes = "token", a._per_document("tokens")
-        difference = a.bits_per_token - b.bits_per_token
+        levels = a.bits_per_token, b.bits_per_token
     else:
         unit, sizes = "byte", a.columns["document_bytes"]
-        difference = a.bits_per_byte - b.bits_per_byte
+        levels = a.bits_per_byte, b.bits_per_byte
+    one_text = not has_several(sizes)
     guide = min(a, b, key=lambda report: len(report.columns["window_nll"]))
     (first, sizes), (second, _) = clusters(a, guide, sizes), clusters(b, guide, sizes)
     with np.errstate(invalid="ignore"):
-        return Comparison(difference, unit, (first - second) / math.log(2), sizes)
+        bits = (first - second) / math.log(2)
+    return Comparison(levels[0] - levels[1], unit, bits, sizes, levels, one_text)
 
 
 def _in_order_of(a: Report, b: Report) -> Report:
@@ -78,12 +98,6 @@ def _in_order_of(a: Report, b: Report) -> Report:
             )
             + ("" if both_text else " To compare across tokenizers, evaluate both from text.")
         )
-    place = np.empty(len(ours), "int64")  # In `a`, of each document of `b`.
-    place[np.argsort(theirs, kind="stable")] = np.argsort(ours, kind="stable")
-    columns = b.columns | {"window_document": place[b.columns["window_document"]]}
-    orders: dict[str, np.ndarray | slice] = {
-        "document": np.argsort(place),
-        "window": np.argsort(columns["window_document"], kind="stable"),
-        "position": np.s_[:],
-    }
-    return Report(b.protocol, {k: v[orders[k.split("_")[0]]] for k, v in columns.items()})
+    order = np.empty(len(ours), "int64")  # In `b`, of each document of `a`.
+    order[np.argsort(ours, kind="stable")] = np.argsort(theirs, kind="stable")
+    return b[order]

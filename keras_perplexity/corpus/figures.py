@@ -68,6 +68,21 @@ class Figures:
         if not self.complete:
             raise ValueError(
                 "Figures per word, character and byte need every token scored, but without a "
-                "BOS each document's first token is not. Pass `bos_token_id`."
+                "BOS each document's first token is not. Pass `bos_token_id`. For a model "
+                "without a BOS, pass its EOS: `bos_token_id=tokenizer.eos_token_id`."
             )
         return self._nats_per(count)
+
+
+@dataclasses.dataclass(frozen=True)
+class DocumentFigures(Figures):
+    """Its fields are the columns of `pandas.DataFrame(report.documents)`.
+
+    Attributes:
+        token_ids: With `keep_tokens`, the scored tokens, in order.
+        token_nll: Their losses, in nats.
+    """
+
+    perplexity: float = dataclasses.field(init=False, compare=False)  # The inherited property.
+    token_ids: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+    token_nll: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)

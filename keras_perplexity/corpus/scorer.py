@@ -1,106 +1,105 @@
-"""Runs a model on a batch of windows, and returns the loss at each scored position."""
+"""Runs the models on a batch of windows, and returns figures for each scored position."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_perplexity import _inputs, _tokens
-from keras_perplexity._arrays import as_array, is_float, namespace, take, to_numpy
-from keras_perplexity._backends import Array, backend
-from keras_perplexity._faults import BadValueError
-from keras_perplexity.corpus import windows
+from keras_perplexity._arrays import namespace, take, to_numpy
+from keras_perplexity._backends import backend
+from keras_perplexity._faults import NEGATIVE_PROBABILITY, NOT_LOGITS, BadValueError
+from keras_perplexity.corpus import divergence, windows
+from keras_perplexity.corpus.models import LanguageModel
+from keras_perplexity.lazy_logits import LazyLogits
 
-Model = Callable[..., Any]
-
-_HEAD_BLOCK_VALUES = 2**25
+_BLOCK_VALUES = 2**25  # Of the predictions that a head builds at a time.
+_LAZY_ROWS = 2048
 
 
 class Scorer:
-    def __init__(
-        self, model: Model, head: Model | None, from_logits: bool, context_length: int
-    ) -> None:
-        self._model, self._head, self._from_logits = model, head, from_logits
-        self._call, spec = model, None
-        if isinstance(model, keras.Model):
-            compiles = model.built and model.jit_compile and not model.run_eagerly
+    """
+    Attributes:
+        names: Those of the figures that `figures` stacks.
+    """
 
-            def eager(inputs: Any) -> Any:
-                return model(inputs, training=False)
-
-            self._call = backend.predictor(model, eager) if compiles else eager
-            spec = getattr(model, "input", None)
-        self._takes_mask = isinstance(spec, Mapping) and set(spec) == {"token_ids", "padding_mask"}
-        self.fixed_length = None if spec is None else keras.tree.flatten(spec)[0].shape[1]
-        if context_length > (self.fixed_length or context_length):
+    def __init__(self, models: list[LanguageModel], from_logits: bool) -> None:
+        self._models, self._from_logits = models, from_logits
+        self.vocabulary_size = models[0].vocabulary_size
+        self.names = ["tokens", "nll"]
+        if len(models) > 1:
+            self.names += ["reference_nll", "divergence", "agreements"]
+        if models[-1].vocabulary_size != self.vocabulary_size:
             raise ValueError(
-                f"`context_length` is {context_length}, but the model's input has length "
-                f"{self.fixed_length}."
+                f"`model` has {self.vocabulary_size} classes and `reference` has "
+                f"{models[-1].vocabulary_size}, but a divergence needs one vocabulary. Evaluate "
+                "each alone, and `compare` the reports."
             )
-        # Ids must be checked before the model sees them: on a GPU a bad one ends the process.
-        ids = np.zeros((1, self.fixed_length or min(2, context_length)), "int32")
-        output = self._predict(ids, ids == 0)
-        self.vocabulary_size = (output if head is None else self._apply_head(output[0])).shape[-1]
 
-    def losses(self, batch: windows.Batch) -> np.ndarray:
-        """Return float64 nats in the shape of the batch, with 0 where nothing is scored."""
-        output = self._predict(batch.inputs, batch.real)
-        if self._head is None:
-            return self._score(batch.targets, output, batch.scored)
-        losses = np.zeros(batch.scored.shape)
-        hidden = namespace(output).reshape(output, (-1, output.shape[-1]))
-        positions = np.flatnonzero(batch.scored)
-        size = 1 << max(0, (_HEAD_BLOCK_VALUES // self.vocabulary_size).bit_length() - 1)
+    def figures(self, batch: windows.Batch) -> np.ndarray:
+        """Return float64 arrays in the shape of the batch, with 0 where nothing is scored."""
+        result = np.zeros((len(self.names), *batch.scored.shape))
+        result[0], first = batch.scored, self._models[0]
+        outputs = [model.run(batch.inputs, batch.real) for model in self._models]
+        if len(outputs) == 1 and first.head is None:
+            rows = np.indices(batch.scored.shape)[0]
+            result[1] = self._losses(first, outputs[0], batch.targets, batch.scored, batch, rows)
+        else:
+            self._in_blocks(batch, outputs, result.reshape(len(result), -1))
+        for model, losses in zip(self._models, result[1:], strict=False):
+            if (wrong := np.argwhere(np.isnan(losses))).size:
+                window = min((batch.windows[row] for row in wrong[:, 0]), key=lambda w: w[:2])
+                raise ValueError(
+                    f"Document {window.document}: the output of `{model.name}` is NaN, in window "
+                    f"{window.number} of {len(window.scored)} tokens. It may have diverged, or "
+                    "overflowed in float16, or `context_length` may be past its positions."
+                )
+        return result
+
+    def _in_blocks(self, batch: windows.Batch, outputs: list[Any], result: np.ndarray) -> None:
+        """Apply the heads to scored positions only."""
+        outputs = [namespace(x).reshape(x, (batch.scored.size, -1)) for x in outputs]
+        lazy = len(outputs) == 1 and isinstance(self._models[0].head, LazyLogits)
+        most = max(1, _BLOCK_VALUES // len(outputs) // self.vocabulary_size)
+        size = _LAZY_ROWS if lazy else 1 << (most.bit_length() - 1)
+        positions, coarse = np.flatnonzero(batch.scored), backend.compiles_each_shape
         for start in range(0, len(positions), size):
-            block = positions[start : start + size]
-            # Positions repeat up to one of a few sizes.
-            padded = min(size, windows.round_up(len(block), backend.compiles_each_shape))
-            block = np.resize(block, padded)
-            try:
-                rows = take(hidden, block)
-                losses.flat[block] = self._score(batch.targets.flat[block], self._apply_head(rows))
-            except BadValueError as error:
-                error.position = np.argwhere(batch.scored)[start + error.position[0]].tolist()
-                raise
-        return losses
+            real = positions[start : start + size]
+            # Positions repeat up to one of a few sizes. Lazy rows cost nothing unless scored.
+            padded = size if lazy and coarse else min(size, windows.round_up(len(real), coarse))
+            block, scored = np.resize(real, padded), np.arange(padded) < len(real)
+            targets, rows = batch.targets.flat[block], block // batch.scored.shape[1]
+            pairs = list(zip(self._models, outputs, strict=True))
+            scores = [model.predictions(take(x, block), lazy) for model, x in pairs]
+            figures = [
+                self._losses(model, x, targets, scored, batch, rows)
+                for model, x in zip(self._models, scores, strict=True)
+            ]
+            if len(scores) > 1:
+                figures += list(divergence.compare_rows(scores[0], scores[1], self._from_logits))
+            result[1:, real] = np.array(figures)[:, : len(real)]
 
-    def _score(self, targets: np.ndarray, scores: Array, scored: Any = None) -> np.ndarray:
-        if scores.shape[-1] != self.vocabulary_size:
-            raise ValueError(
-                f"The model's output had {self.vocabulary_size} classes on its last axis, and "
-                f"now has shape {tuple(scores.shape)}."
-            )
+    def _losses(
+        self,
+        model: LanguageModel,
+        scores: Any,
+        targets: np.ndarray,
+        scored: np.ndarray,
+        batch: windows.Batch,
+        rows: np.ndarray,
+    ) -> np.ndarray:
+        """`rows` says to which of the batch's windows each target belongs."""
         # Every token of a corpus counts, also one that a Keras mask would hide.
-        batch = _inputs.read_batch(targets, scores, scored, self._from_logits)._replace(mask=None)
-        options = _tokens.Options()
-        losses, _ = _tokens.summarize(_tokens.losses_and_weights, options, batch)
-        return to_numpy(losses).astype("float64")
-
-    def _predict(self, ids: np.ndarray, real: np.ndarray) -> Array:
-        inputs = backend.model_input(ids, self._model)
-        if self._takes_mask:
-            inputs = {"token_ids": inputs, "padding_mask": backend.to_tensor(real.astype("int32"))}
-        field = "logits" if self._head is None else "last_hidden_state"
-        return _read_output(self._call(inputs), field, "model", ids.shape)
-
-    def _apply_head(self, rows: Array) -> Array:
-        assert self._head is not None
-        return _read_output(self._head(rows), "logits", "head", (rows.shape[0],))
-
-
-def _read_output(output: Any, field: str, name: str, shape: tuple[int, ...]) -> Array:
-    if isinstance(output, Mapping | tuple):
-        if not isinstance(output, Mapping) or field not in output:
+        given = _inputs.read_batch(targets, scores, scored, self._from_logits)._replace(mask=None)
+        if given.source.shape[-1] != self.vocabulary_size:
             raise ValueError(
-                f"`{name}` must return one tensor, or a mapping with {field!r}. Received: a "
-                f"{type(output).__name__}. Pick the right part with a lambda."
+                f"The output of `{model.name}` had {self.vocabulary_size} classes on its last "
+                f"axis, and now has shape {given.source.shape}."
             )
-        output = output[field]
-    output = as_array(output, f"the output of {name}")
-    if tuple(output.shape[:-1]) != shape or not is_float(output):
-        raise ValueError(
-            f"`{name}` must return a vector of floats for each position: shape {shape} and "
-            f"one more axis. Received: shape {tuple(output.shape)} and dtype {output.dtype}."
-        )
-    return output
+        try:
+            losses, _ = _tokens.summarize(_tokens.losses_and_weights, _tokens.Options(), given)
+        except BadValueError as error:  # Ids were checked, so it is the predictions.
+            document = batch.windows[rows[tuple(error.position)]].document
+            cause = NOT_LOGITS if self._from_logits else NEGATIVE_PROBABILITY
+            cause = cause.format(f"The output of `{model.name}`")
+            raise ValueError(f"Document {document}: {cause}") from None
+        return to_numpy(losses)

@@ -5,8 +5,6 @@ import numbers
 
 import numpy as np
 
-ENOUGH_DOCUMENTS = 3
-
 
 def _effective_count(sizes: np.ndarray) -> float:
     """How many equal parts these unequal ones are worth."""
@@ -14,16 +12,13 @@ def _effective_count(sizes: np.ndarray) -> float:
     return float(1 / (shares**2).sum())
 
 
-def enough_documents(sizes: np.ndarray) -> bool:
-    return _effective_count(sizes) >= ENOUGH_DOCUMENTS - 1e-9
-
-
 def run_ends(window_ends: np.ndarray) -> np.ndarray:
     """Choose the window ends that cut a corpus into runs of about equal size."""
     # More runs would narrow the interval, but short ones are not independent.
     runs = min(20, max(4, math.isqrt(len(window_ends)) // 2))
     marks = window_ends[-1] * np.arange(1, runs) / runs
-    return np.unique([*window_ends[np.searchsorted(window_ends, marks)], window_ends[-1]])
+    before_last = np.minimum(np.searchsorted(window_ends, marks), max(0, len(window_ends) - 2))
+    return np.unique([*window_ends[before_last], window_ends[-1]])
 
 
 def margin(values: np.ndarray, sizes: np.ndarray, level: float) -> float:
@@ -35,7 +30,7 @@ def margin(values: np.ndarray, sizes: np.ndarray, level: float) -> float:
         raise ValueError(f"`level` must lie between 0 and 1. Received: level={level!r}")
     count = np.count_nonzero(sizes)
     if count < 2:
-        raise ValueError("An interval needs at least two windows, but there is only one.")
+        raise ValueError("An interval needs at least two windows, but there are fewer.")
     if not np.isfinite(values).all():
         return math.nan
     whole = sizes.sum()

@@ -1,6 +1,5 @@
 """Cuts documents into windows, and groups windows into batches. Pure NumPy."""
 
-import collections
 import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -8,6 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 BATCH_TOKENS = 2048
+
+# A window waits for others of its length while at most this many batches are read. An
+# interrupted run can report only the documents before the first window that still waits.
+_PATIENCE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,42 +22,45 @@ class Protocol:
     bos_token_id: int | None
     repeat_bos: bool
     vocabulary_size: int
+    full_last_window: bool = False
+    prompted: bool = False
 
 
 class Window(NamedTuple):
+    document: int
     number: int
-    """Its place among all windows of the corpus."""
+    """Its place among the document's windows."""
     ids: np.ndarray
     """The inputs are `ids[:-1]`, and the targets `ids[1:]`."""
-    skipped: int
-    """How many targets an earlier window has scored."""
+    scored: np.ndarray
+    """Which targets it scores."""
 
 
 class Batch(NamedTuple):
-    """Arrays of shape `(windows, length)`, padded on the right."""
+    """Arrays of shape `(rows, length)`, padded on the right and with rows of padding."""
 
-    numbers: list[int]
+    windows: list[Window]
     inputs: np.ndarray
     targets: np.ndarray
     real: np.ndarray
     scored: np.ndarray
 
 
-def starts(length: int, protocol: Protocol) -> range:
-    """Where the windows begin in a sequence of `length` ids, any BOS included."""
-    if length < 2:
-        return range(0)
-    beyond_first = max(0, length - 1 - protocol.context_length)
-    return range(0, beyond_first + protocol.stride, protocol.stride)
-
-
-def cut(sequence: np.ndarray, protocol: Protocol, first_number: int) -> Iterator[Window]:
-    """Yield windows that score each id but the first exactly once."""
-    for number, start in enumerate(starts(len(sequence), protocol), first_number):
-        ids = sequence[start : start + protocol.context_length + 1].copy()
-        if protocol.repeat_bos:
-            ids[0] = protocol.bos_token_id
-        yield Window(number, ids, protocol.context_length - protocol.stride if start else 0)
+def cut(document: int, ids: np.ndarray, scored: np.ndarray, protocol: Protocol) -> list[Window]:
+    """Return windows that score each `scored` id but the first exactly once. None is idle."""
+    context, windows, done = protocol.context_length, list[Window](), 1
+    last = max(0, len(ids) - 1 - context)
+    for start in range(0, last + protocol.stride, protocol.stride):
+        start = min(start, last) if protocol.full_last_window else start
+        end = start + context + 1
+        targets = scored[start + 1 : end].copy()
+        targets[: done - start - 1], done = False, end
+        if np.count_nonzero(targets):
+            part = ids[start:end]
+            if protocol.repeat_bos and start:
+                part = np.concatenate([ids[:1], part[1:]])
+            windows.append(Window(document, len(windows), part, targets))
+    return windows
 
 
 def round_up(length: int, coarse: bool) -> int:
@@ -67,22 +73,40 @@ def round_up(length: int, coarse: bool) -> int:
 def batches(
     windows: Iterable[Window], size: int | None, shortest: int, longest: int, coarse: bool
 ) -> Iterator[Batch]:
-    """Group windows of like length. Each padded length gives at most two shapes."""
-    waiting = collections.defaultdict(list)
-    for window in windows:
-        length = max(shortest, min(longest, round_up(len(window.ids) - 1, coarse)))
-        waiting[length].append(window)
-        if len(waiting[length]) >= (size or BATCH_TOKENS // length):
-            yield _pad(waiting.pop(length), length)
-    for length, group in waiting.items():
-        yield _pad(group, length)
+    """Group windows of like length, into batches of few shapes if `coarse`."""
+    waiting: dict[int, tuple[float, list[Window]]] = {}  # By length, the oldest first.
+    clock = 0.0  # In batches read.
+
+    def rows(length: int) -> int:
+        return size or max(1, BATCH_TOKENS // length)
+
+    def rest() -> Iterator[Batch]:
+        return (_pad(group, len(group), length) for length, (_, group) in waiting.items())
+
+    try:
+        for window in windows:
+            length = max(shortest, min(longest, round_up(len(window.scored), coarse)))
+            group = waiting.setdefault(length, (clock, []))[1]
+            group.append(window)
+            clock += 1 / rows(length)
+            if len(group) >= rows(length):
+                yield _pad(waiting.pop(length)[1], len(group), length)
+            while waiting and clock - waiting[length := next(iter(waiting))][0] > _PATIENCE:
+                group, full = waiting.pop(length)[1], rows(length)
+                fits = [n for n in (full // 4, full // 2, full) if n >= len(group)]
+                yield _pad(group, fits[0] if coarse else len(group), length)
+    except Exception:  # A document cannot be read. Those before it still count.
+        yield from rest()
+        raise
+    yield from rest()
 
 
-def _pad(group: list[Window], length: int) -> Batch:
-    ids = np.zeros((len(group), length + 1), "int32")
-    for row, window in zip(ids, group, strict=True):
-        row[: len(window.ids)] = window.ids
-    positions = np.arange(length)
-    real = positions < np.array([[len(window.ids) - 1] for window in group])
-    scored = real & (positions >= np.array([[window.skipped] for window in group]))
-    return Batch([window.number for window in group], ids[:, :-1] * real, ids[:, 1:], real, scored)
+def _pad(group: list[Window], rows: int, length: int) -> Batch:
+    ids = np.zeros((rows, length + 1), "int32")
+    real, scored = np.zeros((2, rows, length), "bool")
+    for row, window in enumerate(group):
+        count = len(window.scored)
+        ids[row, : count + 1], scored[row, :count] = window.ids, window.scored
+        real[row, :count] = True
+    real[len(group) :, 0] = True  # Some models give NaN or raise for a row that is all masked.
+    return Batch(group, ids[:, :-1] * real, ids[:, 1:], real, scored)

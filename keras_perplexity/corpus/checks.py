@@ -1,0 +1,80 @@
+"""A few tiny calls that show whether a model is causal, and gives the same answer each time."""
+
+import numpy as np
+
+from keras_perplexity._arrays import dtype_name, to_numpy
+from keras_perplexity._backends import Array
+from keras_perplexity._faults import NOT_LOGITS
+
+ROWS, LENGTH = 4, 6
+NOT_CAUSAL = (
+    "`{}` is not causal: its prediction at a position changes with later tokens, so it sees "
+    "what it is asked to predict. Look for a missing causal mask, a bidirectional layer or a "
+    "convolution without causal padding. A masked model such as BERT has a pseudo-perplexity "
+    "instead, as docs/recipes.md shows."
+)
+
+
+def probe_ids(length: int, vocabulary_size: int) -> np.ndarray:
+    """A row, the same again, and two that differ from it from some position on."""
+    count, rng = min(vocabulary_size, 32), np.random.default_rng(0)
+    ids = np.tile(rng.permutation(max(count, length))[:length] % count, (ROWS, 1))
+    for row, start in enumerate(_changes(length), 2):
+        ids[row, start:] += rng.integers(1, max(count, 2), length - start)
+    return (ids % count).astype("int32")
+
+
+def _changes(length: int) -> tuple[int, int]:
+    return (length + 1) // 3 or 1, max(1, length - 1)
+
+
+def sample(output: Array) -> np.ndarray:
+    """Enough of the classes to compare two outputs by, as finite float64."""
+    x, step = to_numpy(output), -(-output.shape[-1] // 2048)
+    x = np.concatenate([x[..., :32], x[..., 32::step]], -1).astype("float64")
+    return np.where(np.abs(x) < 1e4, x, 0)  # Classes that are ruled out would drown the rest.
+
+
+def is_16_bits(output: Array) -> bool:
+    """Whether the values are of a 16-bit type, or were until they were widened."""
+    if dtype_name(output) in ("float16", "bfloat16"):
+        return True
+    return not (sample(output).astype("float32").view("uint32") & 0x1FFF).any()
+
+
+def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """For each position, how far apart two samples are, relative to the spread of the first."""
+    return (a - b).std(-1) / (np.sqrt(a.var(-1).mean()) + 1e-30)
+
+
+def check_repeatable(name: str, first: np.ndarray, again: np.ndarray, rough: bool) -> None:
+    # On a GPU, sums in another order move a 16-bit model by up to a few percent.
+    if np.median(distance(first, again).max(0)) > (0.05 if rough else 0.01):
+        raise ValueError(
+            f"`{name}` gives different outputs for the same ids. If dropout is on, call it with "
+            "`training=False` or after `model.eval()`. If it keeps state between calls, as a "
+            "stateful RNN or a cache does, turn that off."
+        )
+
+
+def peeks(outputs: np.ndarray, again: np.ndarray, tolerance: float) -> bool:
+    """Whether the outputs for `probe_ids` differ before their ids do.
+
+    Rounding differs by chance, as it does between the equal rows and the repeated call, and
+    seldom by much. A model that looks ahead differs in both changed rows.
+    """
+    base = outputs[0]
+    noise = max(distance(base, outputs[1]).max(), distance(base, again[0]).max())
+    leaks = [
+        distance(base, changed)[:start].max()
+        for changed, start in zip(outputs[2:], _changes(len(base)), strict=True)
+    ]
+    return bool(min(leaks) > max(tolerance, 4 * noise))
+
+
+def check_logits(name: str, outputs: np.ndarray) -> None:
+    """For a few classes, where one row cannot tell logits from probabilities but many can."""
+    rows = outputs.reshape(-1, outputs.shape[-1])
+    graded = ((rows > 0) & (rows < 1)).any() and rows.std(0).any()
+    if graded and rows.min() >= 0 and np.allclose(rows.sum(-1), 1, atol=1e-2):
+        raise ValueError(NOT_LOGITS.format(f"The output of `{name}`"))

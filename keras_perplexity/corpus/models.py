@@ -1,0 +1,279 @@
+"""Establishes what a model is, checks it, and runs it, up to its output layer where it can."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_perplexity import _projection
+from keras_perplexity._arrays import is_float, namespace, to_numpy
+from keras_perplexity._backends import Array, backend
+from keras_perplexity._inputs import read_scores
+from keras_perplexity._kernels.tiles import Head
+from keras_perplexity.corpus import checks, windows
+from keras_perplexity.corpus import transformers_models as transformers
+from keras_perplexity.corpus.keras_models import ENCODER_DECODER, KerasModel
+from keras_perplexity.lazy_logits import LazyLogits
+
+Model = Callable[..., Any]
+Call = Callable[[np.ndarray, np.ndarray], Any]
+
+_FEW_CLASSES = 512  # Up to here logits are no larger than hidden states, and no split pays.
+
+
+class LanguageModel:
+    """A model that has passed its checks.
+
+    Attributes:
+        fixed_rows, fixed_length: The shape of input that it demands, if any.
+        positions: The longest input that it says it can take, if it says.
+        head: What turns rows of `run`'s output into predictions, if they are not yet.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        head: Model | None,
+        name: str,
+        from_logits: bool,
+        context_length: int,
+        batch_size: int | None,
+    ) -> None:
+        if not callable(model):
+            raise ValueError(f"`{name}` must be a model or a function. Received: {model!r}")
+        self.name, self._model, self._from_logits = name, model, from_logits
+        self.head: Model | LazyLogits | None = head
+        self.fixed_rows = self.fixed_length = self.positions = None  # type: Any
+        self._keras, self._options, declared = None, {}, None
+        self._call: Call = self._call_directly
+        if isinstance(model, keras.Model):
+            self._keras = described = KerasModel(model, name)
+            self.fixed_rows, self.fixed_length = described.shape
+            self.positions, declared = described.positions, described.input_vocabulary
+            self._call = described.call("whole")
+        elif transformers.is_transformers(model):
+            if getattr(model.config, "is_encoder_decoder", False):  # type: ignore[attr-defined]
+                raise ValueError(ENCODER_DECODER.format(name))
+            self.positions, self._options = (
+                transformers.positions(model),
+                transformers.options(model),
+            )
+        if context_length > (self.fixed_length or context_length):
+            raise ValueError(
+                f"`context_length` is {context_length}, but the input of `{name}` has length "
+                f"{self.fixed_length}."
+            )
+        self._length = min(checks.LENGTH, context_length, self.positions or context_length)
+        rows = batch_size or max(1, windows.BATCH_TOKENS // (self.fixed_length or self._length))
+        self._probe(min(checks.ROWS, self.fixed_rows or rows), declared)
+
+    def run(self, ids: np.ndarray, real: np.ndarray) -> Array:
+        """Return predictions, or hidden states if there is a `head`."""
+        try:
+            return self._read(self._padded(self._call, ids, real), ids.shape)
+        except Exception as error:
+            if self._fails_on_length(ids.shape[1], error):
+                raise ValueError(
+                    f"`{self.name}` runs on {self._length} tokens, but not on {ids.shape[1]}. If "
+                    f"that is past its positions, lower `context_length`. It raised: {error!r}"
+                ) from error
+            raise
+
+    def predictions(self, rows: Array, lazy: bool = False) -> Array | LazyLogits:
+        """Apply the head, if there is one, to rows of what `run` returned."""
+        if not isinstance(self.head, LazyLogits):
+            return rows if self.head is None else self._apply_head(self.head, rows)
+        logits = dataclasses.replace(self.head, hidden=rows)
+        return logits if lazy else _build(logits)
+
+    # Calling.
+
+    def _call_directly(self, ids: np.ndarray, real: np.ndarray) -> Any:
+        return self._model(backend.model_input(ids, self._model), **self._options)
+
+    def _padded(self, call: Call, ids: np.ndarray, real: np.ndarray) -> Any:
+        shape = self.fixed_rows or len(ids), self.fixed_length or ids.shape[1]
+        if shape == ids.shape:
+            return call(ids, real)
+        padding = [(0, want - have) for want, have in zip(shape, ids.shape, strict=True)]
+        real = np.pad(real, padding)
+        real[:, 0] = True
+        output = call(np.pad(ids, padding), real)
+        return keras.tree.map_structure(lambda x: x[: len(ids), : ids.shape[1]], output)
+
+    def _read(self, output: Any, shape: tuple[int, ...]) -> Array:
+        field = "logits" if self.head is None else "last_hidden_state"
+        given = set(output) & {"logits", "last_hidden_state"} if isinstance(output, Mapping) else ()
+        if given and field not in given:
+            raise ValueError(_FORGOTTEN_HEAD if self.head is None else _NEEDLESS_HEAD)
+        return _read_output(
+            output, field, self.name, shape, self._from_logits and field == "logits"
+        )
+
+    def _apply_head(self, head: Model, rows: Array) -> Array:
+        return _read_output(head(rows), "logits", "head", (rows.shape[0],), self._from_logits)
+
+    def _fails_on_length(self, length: int, error: Exception) -> bool:
+        if length <= self._length or "memory" in repr(error).lower():
+            return False
+        worked = []
+        for n in (self._length, length):
+            with contextlib.suppress(Exception):
+                self._padded(self._call, np.zeros((1, n), "int32"), np.ones((1, n), "bool"))
+                worked.append(n)
+        return worked == [self._length]
+
+    # Checking.
+
+    def _probe(self, rows: int, declared: int | None) -> None:
+        split = self._keras.split if self._keras and self._may_split() else None
+        if split and split.vocabulary_size <= _FEW_CLASSES:
+            split = None
+        call = self._keras.call("both") if self._keras and split else self._call
+
+        def predict(ids: np.ndarray) -> tuple[Array, Array]:
+            """Return predictions, and the hidden states if they are known."""
+            output = self._padded(call, ids, ids >= 0)
+            output, hidden = output if split else (output, None)
+            output = self._read(output, ids.shape)
+            if self.head is None:
+                return output, hidden
+            hidden = namespace(output).reshape(output, (ids.size, -1))
+            output = self.predictions(hidden)
+            return namespace(output).reshape(output, (*ids.shape, -1)), hidden
+
+        # Ids must be checked before the model sees them: on a GPU a bad one ends the process.
+        known = declared or getattr(getattr(self._model, "config", None), "vocab_size", None)
+        known = known or predict(np.zeros((rows, self._length), "int32"))[0].shape[-1]
+        ids = checks.probe_ids(self._length, known)
+        parts = [
+            np.resize(ids[i : i + rows], (rows, self._length)) for i in range(0, len(ids), rows)
+        ]
+        output, hidden = predict(parts[0])
+        self.vocabulary_size = int(output.shape[-1])
+        if declared and self.head is None and 2 * self.vocabulary_size <= declared:
+            raise ValueError(_FORGOTTEN_HEAD)
+        first, rough = checks.sample(output), checks.is_16_bits(output)
+        outputs = np.concatenate([first, *(checks.sample(predict(x)[0]) for x in parts[1:])])
+        again = checks.sample(predict(parts[0])[0])
+        checks.check_repeatable(self.name, first, again, rough)
+        peeks = self._length > 1 and checks.peeks(outputs[: len(ids)], again, 1e-4)
+        if peeks and len(parts) > 1 and not self._keras:
+            # Dynamic quantization scales each call by its own input, so compare within one.
+            try:
+                together = checks.sample(predict(ids)[0])
+                peeks = checks.peeks(together, together, 1e-4)
+            except Exception:
+                peeks = checks.peeks(outputs[: len(ids)], again, 0.1)
+        if peeks:
+            raise ValueError(checks.NOT_CAUSAL.format(self.name))
+        if self._from_logits and self.vocabulary_size < 8:
+            checks.check_logits(self.name, outputs)
+        if self.head is not None:
+            self._check_head(self.head, hidden)
+        elif self._keras and split:
+            logits = split.logits(hidden)
+            if _agree(output, _build(logits)):
+                self.head, self._call = logits, self._keras.call("hidden")
+        elif self._may_split() and transformers.is_transformers(self._model):
+            with contextlib.suppress(Exception):  # The whole model is always right.
+                self._split_transformers(parts[0])
+
+    def _may_split(self) -> bool:
+        return self.head is None and self._from_logits
+
+    def _split_transformers(self, ids: np.ndarray) -> None:
+        layer = transformers.linear_head(self._model)
+        if layer is None or self.vocabulary_size <= _FEW_CLASSES:
+            return
+        seen = []
+
+        def amplify(hidden: Array) -> Array:
+            """A cap shows only in large logits, which these few tokens may not have."""
+            sizes = hidden.float() @ layer.weight[:512].float().T
+            seen.append(hidden * (30 / float(sizes.std())))
+            return seen[-1]
+
+        with transformers.before(layer, amplify):
+            own = self.run(ids, ids >= 0)
+        (hidden,) = seen
+        settings = transformers.after_the_head(self._model)
+        cap = next((value for name, value in settings.items() if "cap" in name), None)
+        scales = [x for name, v in settings.items() if "cap" not in name for x in (v, 1 / v)]
+        for scale in (1, *scales):
+            logits = LazyLogits(hidden * scale, layer.weight, layer.bias, cap, transposed=True)
+            if _agree(own, _build(logits)):
+                self.head = logits
+
+                def call(ids: np.ndarray, real: np.ndarray, scale: float = scale) -> Array:
+                    whole = functools.partial(self._call_directly, ids, real)
+                    return transformers.hidden_states(layer, whole) * scale
+
+                self._call = call
+                return
+
+    def _check_head(self, head: Any, hidden: Array) -> None:
+        """Refuse a head that leaves out what the model says it does after its output layer."""
+        if transformers.is_transformers(self._model):
+            settings = transformers.after_the_head(self._model)
+        else:
+            cap = getattr(self._model, "final_logit_soft_cap", None)
+            settings = {"final_logit_soft_cap": cap} if cap else {}
+        for name, value in settings.items():
+            if "cap" in name:
+                large = hidden * (1e3 / max(float(np.abs(to_numpy(hidden)).max()), 1e-3))
+                wrong = np.abs(to_numpy(self._apply_head(head, large))).max() > 1.02 * value
+            else:
+                wrong = transformers.is_bare_product(head, hidden)
+            if wrong and self._from_logits:
+                raise ValueError(
+                    f"`head` leaves out the model's {name}={value}, which caps or scales its "
+                    "logits. Pass the whole model and no `head`: it is split where that is exact."
+                )
+
+
+_FORGOTTEN_HEAD = (
+    "The model returns hidden states, not predictions. Pass the whole language model, or its "
+    "output layer as `head`."
+)
+_NEEDLESS_HEAD = "The model returns logits, so it needs no `head`."
+
+
+def _build(logits: LazyLogits) -> Array:
+    source = _projection.Projection.read(logits)
+    return _projection.build(Head(logits.soft_cap, logits.transposed, "float32"), *source.arrays)
+
+
+def _agree(own: Array, built: Array) -> bool:
+    if tuple(own.shape) != tuple(built.shape):
+        return False
+    a, b = (to_numpy(x).astype("float32") for x in (own, built))
+    return bool(np.abs(a - b).max() <= (0.02 if checks.is_16_bits(own) else 2e-3) * np.abs(a).max())
+
+
+def _read_output(
+    output: Any, field: str, name: str, shape: tuple[int, ...], from_logits: bool
+) -> Array:
+    if isinstance(output, list) and len(output) == 1 and len(np.shape(output[0])) > len(shape):
+        (output,) = output
+    parts = isinstance(output, list) and any(
+        len(getattr(x, "shape", ())) > len(shape) for x in output
+    )
+    if parts or isinstance(output, Mapping | tuple):
+        if not isinstance(output, Mapping) or field not in output:
+            raise ValueError(
+                f"`{name}` must return one tensor, or a mapping with {field!r}. Received: a "
+                f"{type(output).__name__}. Pick the right part: `lambda ids: model(ids)[0]`."
+            )
+        output = output[field]
+    output = read_scores(output, from_logits, f"the output of {name}")
+    if tuple(output.shape[:-1]) != shape or not is_float(output):
+        raise ValueError(
+            f"`{name}` must return a vector of floats for each position: shape {shape} and "
+            f"one more axis. Received: shape {tuple(output.shape)} and dtype {output.dtype}."
+        )
+    return output
