@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 import keras
 import numpy as np
-from measure import BACKEND, extra_memory, framework, once, race
+from measure import BACKEND, extra_memory, framework, once
 
 import keras_perplexity
 
@@ -73,16 +73,12 @@ def against_loops():
         # The loop feeds 1,024 tokens and predicts from 1,023, so this scores the same.
         ours = functools.partial(evaluate, documents=documents, context_length=1023, stride=512)
         functions = {
+            "ours": lambda ours=ours: ours(model).perplexity,
             "loop": functools.partial(loop, windows),
-            "": lambda ours=ours: ours(model).perplexity,
-            ", `head`": lambda ours=ours: ours(model.base_model, head=model.lm_head).perplexity,
         }
         figures = [function() for function in functions.values()]
         assert max(figures) / min(figures) < 1 + 1e-5, figures
-        times = race(functions, rounds=2)
-        for variant in ("", ", `head`"):
-            pair = {"ours": times[variant], "loop": times["loop"]}
-            yield {"work": f"distilgpt2, {work}{variant}", "ms": pair}
+        yield {"work": f"distilgpt2, {work}", "ms": {n: once(f) for n, f in functions.items()}}
 
 
 def rows():

@@ -22,7 +22,5 @@ corpora = {
     "One document": ids,
 }
 for title, documents in corpora.items():
-    report = evaluate_corpus(
-        model.base_model, documents, head=model.lm_head, context_length=1024, from_logits=True
-    )
+    report = evaluate_corpus(model, documents, context_length=1024, from_logits=True)
     print(f"{title}\n{report}\n")

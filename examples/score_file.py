@@ -24,17 +24,18 @@ parser.add_argument("--save", help="write the report to this JSON file")
 parser.add_argument("--plot", help="draw the report into this image file")
 args = parser.parse_args()
 
-texts = [path.read_text(encoding="utf-8-sig") for path in args.files]
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForCausalLM.from_pretrained(args.model).to(keras.ops.zeros(()).device)
 report = evaluate_corpus(
     model,
-    texts,
+    args.files,
     context_length=args.context_length,
     stride=args.stride,
     from_logits=True,
-    tokenizer=lambda text: tokenizer.encode(text, add_special_tokens=False, verbose=False),
-    bos_token_id=tokenizer.bos_token_id,
+    tokenizer=tokenizer,
+    bos_token_id=tokenizer.eos_token_id
+    if tokenizer.bos_token_id is None
+    else tokenizer.bos_token_id,
 )
 print(report)
 if args.save:

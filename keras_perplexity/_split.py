@@ -44,7 +44,8 @@ class Split:
     """
 
     def __init__(self, model: keras.Model) -> None:
-        self._kind, self._soft_cap, self._keeps_mask = type(model), None, True
+        self._kind, self._keeps_mask = type(model), True
+        self._soft_cap: float | None = None
         self.body = self._cut(model)
         self._is_dense = isinstance(self.head, keras.layers.Dense)
         self._keeps_mask &= self._is_dense

@@ -76,14 +76,13 @@ def _of_sentencepiece(processor: Any) -> dict[int, int]:
         import sentencepiece  # KerasHub depends on it.
 
         processor = sentencepiece.SentencePieceProcessor(model_proto=processor.proto)
-    return {
-        i: 1
-        if processor.is_byte(i)
-        else _piece_length(processor.id_to_piece(i))
-        if not (processor.is_control(i) or processor.is_unknown(i))
-        else 0
-        for i in range(processor.get_piece_size())
-    }
+
+    def length(i: int) -> int:
+        if processor.is_control(i) or processor.is_unknown(i):
+            return 0
+        return 1 if processor.is_byte(i) else _piece_length(processor.id_to_piece(i))
+
+    return {i: length(i) for i in range(processor.get_piece_size())}
 
 
 def _piece_length(piece: str) -> int:

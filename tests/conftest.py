@@ -1,5 +1,6 @@
 """Selects the tests that apply. A backend that cannot be imported fails the run."""
 
+import importlib.util
 import os
 import shutil
 
@@ -38,6 +39,8 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("cpu" if HAS_GPU else "gpu"):
             return False
         if item.get_closest_marker("download") and not config.option.download:
+            return False
+        if item.get_closest_marker("hub") and not importlib.util.find_spec("keras_hub"):
             return False
         if item.get_closest_marker("skip"):  # No parameters on this backend.
             return False

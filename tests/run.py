@@ -14,7 +14,9 @@ import venv
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts" if os.name == "nt" else "bin") / "python"
+# Packages that are put in front of the environment's own, for some runs.
 OLDEST = "keras==3.12.0"
+HUB = "keras==3.15.1 keras-hub==0.32.0"  # KerasHub does not import on Keras 3.16.
 BACKENDS = ["torch", "tensorflow", "jax"]
 NO_TEST_MATCHED = 5
 
@@ -25,8 +27,10 @@ def set_up():
     install = [PYTHON, "-m", "pip", "install", "--quiet"]
     subprocess.run([*install, "pip>=25.1"], check=True)
     subprocess.run([*install, "--group", "test", "--editable", "."], check=True, cwd=ROOT)
-    if not (VENV / OLDEST).exists():
-        subprocess.run([*install, "--no-deps", "--target", VENV / OLDEST, OLDEST], check=True)
+    for packages in (OLDEST, HUB):
+        if not (VENV / packages).exists():
+            target = "--no-deps", "--target", VENV / packages
+            subprocess.run([*install, *target, *packages.split()], check=True)
 
 
 def run(job):
@@ -48,11 +52,11 @@ def run(job):
 
 def main():
     set_up()
-    core = "not example and not install"
     jobs = [("all tests", backend, "not install", "") for backend in BACKENDS]
     jobs += [("real installs", backend, "install", "") for backend in BACKENDS]
-    jobs += [(OLDEST, backend, core, VENV / OLDEST) for backend in BACKENDS]
-    jobs += [("core tests", "numpy", core, "")]
+    jobs += [("KerasHub", backend, "hub", VENV / HUB) for backend in BACKENDS]
+    jobs += [(OLDEST, backend, "keras", VENV / OLDEST) for backend in BACKENDS]
+    jobs += [("core tests", "numpy", "not example and not install", "")]
     with concurrent.futures.ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         passed, summaries = zip(*pool.map(run, jobs), strict=True)
     counts = [

@@ -8,31 +8,18 @@ import keras
 import numpy as np
 import oracle
 import pytest
+from corpora import IDS, V, causal, digits, evaluate
 from helpers import array, framework, language_model, only, softmax, tensor
 
 from keras_perplexity import evaluate_corpus
 
-V = 13
-TABLE = np.random.default_rng(0).standard_normal((V, V)).astype("float32")
 
-
-def causal(ids):
-    """Logits that depend on each earlier token of the window, and on where it stands."""
-    ids = array(ids).astype(int)
-    steps = np.arange(1, ids.shape[1] + 1, dtype="float32")[:, None]
-    return tensor(np.cumsum(TABLE[ids] * np.cos(steps), axis=1))
-
-
-def evaluate(documents, model=causal, **options):
-    defaults = {"context_length": 4, "from_logits": True, "verbose": 0}
-    return evaluate_corpus(model, documents, **defaults | options)
-
-
-def token_by_token(ids, context_length, stride, bos=None, repeat=True):
+def token_by_token(ids, context_length, stride, bos=None, repeat=True, full=False):
     ids = list(ids) if bos is None or list(ids[:1]) == [bos] else [bos, *ids]
     losses = []
     for target in range(1, len(ids)):
         start = next(s for s in itertools.count(0, stride) if target - s <= context_length)
+        start = min(start, max(0, len(ids) - 1 - context_length)) if full else start
         context = ids[start:target]
         if bos is not None and repeat:
             context[0] = bos
@@ -55,16 +42,20 @@ def test_each_token_is_scored_once_with_the_right_context(seed):
         bos_token_id=bos,
         repeat_bos=repeat,
         head=head,
+        full_last_window=seed % 7 < 3,
+        keep_tokens=True,
         batch_size=[None, 1, 2, 3, 7][seed % 5],
     )
-    expected = [token_by_token(ids, context, stride, bos, repeat) for ids in documents]
+    expected = [
+        token_by_token(ids, context, stride, bos, repeat, seed % 7 < 3) for ids in documents
+    ]
+    for document, ids, losses in zip(report.documents, documents, expected, strict=True):
+        assert document.token_ids.tolist() == ids[len(ids) - len(losses) :].tolist()
+        assert document.token_nll == pytest.approx(np.array(losses), rel=1e-5, abs=1e-6)
     assert [d.tokens for d in report.documents] == [len(losses) for losses in expected]
     assert [d.nll for d in report.documents] == pytest.approx(list(map(sum, expected)), rel=1e-5)
     assert report.perplexity == pytest.approx(np.exp(np.concatenate(expected).mean()), rel=1e-5)
     assert report.columns["position_tokens"].sum() == report.tokens
-
-
-IDS = [3, 1, 4, 1, 5, 9, 2, 6]
 
 
 @pytest.mark.parametrize(
@@ -73,10 +64,6 @@ IDS = [3, 1, 4, 1, 5, 9, 2, 6]
 )
 def test_forms_of_one_document(form):
     assert evaluate(form(IDS)) == evaluate([np.array(IDS)])
-
-
-def digits(text):
-    return [int(c) for c in text if c.isdigit()]
 
 
 @pytest.mark.parametrize(
@@ -98,6 +85,7 @@ def test_probabilities_are_the_default():
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.keras
 def test_keras_model_runs_in_inference_mode_and_its_mask_hides_nothing(jit_compile):
     base = language_model(V, mask_zero=True)
     model = keras.Model(base.input, keras.layers.Dropout(0.5)(base.output))
@@ -141,16 +129,16 @@ def test_shapes_are_few():
         return np.zeros((*ids.shape, 2), "float32")
 
     evaluate([np.ones(n, int) for n in range(600)], model, context_length=512)
-    assert len(shapes) <= (57 if keras.backend.backend() in ("torch", "numpy") else 13)
+    assert len(shapes) <= (57 if keras.backend.backend() in ("torch", "numpy") else 15)
 
 
 def test_head_gets_only_scored_positions_in_blocks(monkeypatch):
-    monkeypatch.setattr("keras_perplexity.corpus.scorer._HEAD_BLOCK_VALUES", 16 * V)
+    monkeypatch.setattr("keras_perplexity.corpus.scorer._BLOCK_VALUES", 16 * V)
     rows = []
     ids = np.arange(129) % V
     options = {"context_length": 32, "stride": 16}
     report = evaluate(ids, head=lambda x: rows.append(len(x)) or x, **options)
-    assert rows[1:] == [16] * 8  # The first call finds the size of the vocabulary.
+    assert rows[3:] == [16] * 8  # The first calls are the checks.
     assert report.nll == pytest.approx(evaluate(ids, **options).nll)
 
 
@@ -184,7 +172,7 @@ def test_progress_bar_shows_the_running_figure(capsys):
         (["12", IDS], {"tokenizer": digits}, "Document 1: .*all text or all ids"),
         (["12", "\ud800"], {"tokenizer": digits}, "Document 1: .*encode"),
         (["1 2"], {"tokenizer": str.split}, "Document 0: Expected numbers"),
-        ({"text": ["12"]}, {"tokenizer": digits}, "Received: dict"),
+        ({"text": ["12"]}, {"tokenizer": digits}, "Received: dict with keys"),
         ([IDS, None], {}, "Document 1"),
         ([IDS, [IDS, IDS]], {}, r"Document 1: .*shape \(2, 8\)"),
         ([], {}, "Nothing to score in 0"),
@@ -195,9 +183,9 @@ def test_progress_bar_shows_the_running_figure(capsys):
         ([[1, 1.5]], {}, "Document 0: 1.5"),
         ([[], IDS], {"from_logits": False}, "Document 1: .*from_logits=True"),
         ([[], IDS], {"from_logits": False, "head": lambda x: x}, "Document 1: .*from_logits"),
-        (IDS, {"model": lambda x: causal(x)[:, -1]}, r"`model` must return.*\(1, 13\)"),
+        (IDS, {"model": lambda x: causal(x)[:, -1]}, r"`model` must return.*\(4, 13\)"),
         (IDS, {"model": lambda x: (causal(x),)}, "Received: a tuple"),
-        (IDS, {"model": lambda x: np.ones((*x.shape, 10 + x.shape[1]))}, "had 12 classes"),
+        (IDS, {"model": lambda x: np.ones((*x.shape, 10 + len(x)))}, "had 14 classes"),
         (IDS, {"head": lambda x: x[None]}, "`head` must return"),
     ],
 )

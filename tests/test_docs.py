@@ -35,7 +35,9 @@ def test_links(page):
         assert (page.parent / target).exists(), target
 
 
-@pytest.mark.parametrize("name", ["functional", "losses", "metrics", "corpus.evaluation"])
+@pytest.mark.parametrize(
+    "name", ["functional", "losses", "metrics", "lazy_logits", "fused_head", "corpus.evaluation"]
+)
 def test_docstrings(name):
     result = doctest.testmod(importlib.import_module(f"keras_perplexity.{name}"))
     assert result.attempted
@@ -48,3 +50,11 @@ def test_score_file_example(tmp_path):
     output = python("examples/score_file.py", "LICENSE", "--plot", tmp_path / "plot.png")
     assert 0.5 < float(re.search(r"bits per byte +(\S+)", output)[1]) < 1.5
     assert (tmp_path / "plot.png").stat().st_size
+
+
+@pytest.mark.download
+@pytest.mark.hub
+def test_lora_example():
+    figures = re.findall(r"perplexity (\S+)", python("examples/fine_tune_lora.py"))
+    before, after, plain = map(float, figures[-3:])
+    assert before > after == pytest.approx(plain, rel=1e-4)

@@ -91,6 +91,7 @@ def test_every_kind_of_step(options):
 @pytest.mark.parametrize(
     "build", [with_lora, nested, lambda: dense(trainable=False, use_bias=False)]
 )
+@pytest.mark.keras
 def test_other_heads(build):
     assert_equal_to_plain(build, None, steps_per_execution=2)
 
@@ -129,6 +130,7 @@ def test_mixed_precision(policy):
 
 
 @trains
+@pytest.mark.keras
 def test_callbacks_saving_and_predictions(tmp_path):
     fused, path = FusedHead(dense()), tmp_path / "fused.keras"
     fused.compile("adam", TokenCrossentropy(-100), metrics=[Perplexity(True, -100)])
@@ -193,6 +195,7 @@ def quantized():
         (OwnLoss, "its own `compute_loss`"),
     ],
 )
+@pytest.mark.keras
 def test_models_that_are_refused(build, reason):
     with pytest.raises(ValueError, match=f"Cannot split .*{reason}"):
         FusedHead(build())

@@ -18,6 +18,7 @@ from helpers import (
 
 from keras_perplexity import BitsPerByte, Perplexity, TokenCrossentropy, _keras
 
+pytestmark = pytest.mark.keras
 X, Y = padded_text()
 WEIGHTS = np.float32(Y % 3 + 0.5) * (Y != 0)
 VERSION = tuple(map(int, keras.__version__.split(".")[:3]))

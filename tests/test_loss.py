@@ -173,6 +173,7 @@ def test_gradient_without_rank_promotion():
     assert_close(result, oracle.gradient(labels, logits, 1), rtol=1e-5)
 
 
+@pytest.mark.keras
 def test_config_round_trip():
     loss = TokenCrossentropy([0, -100], "sum", name="mine", dtype="bfloat16")
     twin = keras.losses.deserialize(keras.losses.serialize(loss))

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import only
 
@@ -90,7 +92,8 @@ def test_merge_refuses_other_protocols(options, message):
 
 @pytest.mark.parametrize("nats", [1.0, math.inf, math.nan])
 def test_save_and_load(tmp_path, nats):
-    report, path = words(nats, ["a b", "", "c"]), tmp_path / "report.json"
+    report, path = words(1.0, ["a b", "", "c"]), tmp_path / "report.json"
+    report = Report(report.protocol, report.columns | {"window_nll": np.array([nats, 0.0])})
     report.save(path)
     json.loads(path.read_text(), parse_constant=pytest.fail)
     assert Report.load(path) == report != score()
@@ -102,7 +105,9 @@ def test_save_and_load(tmp_path, nats):
     [
         (lambda text: text[:200], "invalid JSON"),
         (lambda text: "[1]", "not a report"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3"),
+        (lambda text: "[" * 100_000, "invalid JSON"),
+        (lambda text: text.replace('"columns": {', '"columns": 1, "x": {'), "checksum"),
         (lambda text: text.replace('"stride": 4', '"stride": 3'), "checksum"),
         (lambda text: text.replace("window_nll", "window"), "checksum"),
     ],
@@ -123,6 +128,13 @@ def test_compare_per_token_in_any_order():
     assert result.interval() == pytest.approx(compare(a, b).interval())
     assert compare(a, a).interval() == (0, 0)
     assert "bits per token (95% interval" in str(result)
+    assert (
+        f"{a.perplexity:.6g} and {b.perplexity:.6g}, ratio {a.perplexity / b.perplexity:.6g}"
+        in str(result)
+    )
+    assert "includes zero" in str(compare(a, a))
+    texts = ["a b", "c", "d e f"]
+    assert "excludes zero: the second is better" in str(compare(words(2, texts), words(1, texts)))
 
 
 @pytest.mark.parametrize("texts", [TEXTS, " ".join(TEXTS)])
@@ -171,6 +183,8 @@ def simulate(rng, windows, between, carry, noise=0.0):
         (500, 1, 0.5, 0.3, 0.0),
         (8, 20, 0.5, 0.3, 0.5),
         (2, 200, 0.3, 0.0, 0.8),
+        (2, 10, 2.0, 0.3, 0.5),
+        (10, 5, 2.0, 0.3, 0.5),
         (1, 400, 0.0, 0.0, 0.8),
     ],
 )
@@ -184,8 +198,9 @@ def test_coverage_on_correlated_data(documents, windows, spread, between, carry)
         if between:
             low, high = compare(b, a).interval()
             paired.append(low < 0.1 / math.log(2) < high)
-    assert 0.93 <= np.mean(single) <= 0.97
-    assert not paired or 0.93 <= np.mean(paired) <= 0.97
+    most = 0.98 if spread > 1 else 0.97  # Where one document dominates, it errs on the wide side.
+    assert 0.93 <= np.mean(single) <= most
+    assert not paired or 0.93 <= np.mean(paired) <= most
 
 
 def test_t_quantile_against_tables():
@@ -208,3 +223,82 @@ def test_plot_shows_each_position_and_document(monkeypatch):
     np.testing.assert_allclose(by_position.lines[0].get_xydata(), np.c_[1:5, sums])
     assert sum(bar.get_height() for bar in spread.patches) == 6
     assert "1 not finite" in words(math.inf, "a").plot().axes[1].get_title()
+    assert len(report[2:].plot().axes) == 1
+
+
+@pytest.mark.parametrize("context", [1, 4, 16, 64])
+def test_printing_never_raises(context):
+    texts = ["Hello.", "The quick brown fox jumps over the lazy dog.", ""]
+    a, b = (score(texts, seed, context_length=context) for seed in (0, 1))
+    for part in ([0, 1], [1], [0, 2], [2]):
+        assert "perplexity" in str(a[part])
+        assert "perplexity" in str(compare(a[part], b[part]))
+    assert "this one text only" not in str(a)
+    assert ("this one text only" in str(a[1:])) == (context < 64)
+    assert ("this one text only" in str(compare(a[1:], b[1:]))) == (context < 64)
+
+
+@pytest.mark.parametrize(
+    "indices", [np.s_[1:5], np.s_[::-2], [4, 0], -1, np.arange(7) % 2 == 0, pd.Series([2, 3])]
+)
+def test_some_documents_are_a_report(indices):
+    part = score(keep_tokens=True)[indices]
+    alone = score(np.atleast_1d(np.array(TEXTS)[indices]), keep_tokens=True)
+    assert part.columns.keys() == {name for name in alone.columns if "position" not in name}
+    for name, values in part.columns.items():
+        np.testing.assert_allclose(values, alone.columns[name], rtol=1e-12)
+    assert part.interval() == pytest.approx(alone.interval())
+
+
+def test_choosing_documents_refuses():
+    for indices in ([], [1, 1], np.zeros(7, "bool")):
+        with pytest.raises(ValueError, match="at least one document, and none of them twice"):
+            score()[indices]
+    with pytest.raises(IndexError):
+        score()[[True, False]]
+
+
+def test_documents_make_a_table():
+    report = score()
+    table = pd.DataFrame(report.documents)
+    np.testing.assert_allclose(table.perplexity[[0, 2]], np.exp(table.nll / table.tokens)[[0, 2]])
+
+
+def test_a_shard_is_merged_only_once():
+    a, b = score(TEXTS[:3]), score(["", TEXTS[0], "new"])
+    assert len(a.merge(b).documents) == 6
+    for repeated in (lambda: a.merge(a), lambda: a.merge(b).merge(a), lambda: a[:1].merge(a)):
+        with pytest.raises(ValueError, match="there already"):
+            repeated()
+
+
+def test_kept_tokens_survive_merging_and_saving(tmp_path):
+    shards = [score(texts, keep_tokens=True) for texts in (TEXTS[:2], TEXTS[2:])]
+    Report.merge(*shards).save(tmp_path / "report.json")
+    for document, text in zip(Report.load(tmp_path / "report.json").documents, TEXTS, strict=True):
+        assert document.token_ids.tolist() == list(text.encode())
+        assert document.token_nll.sum() == pytest.approx(document.nll)
+    with pytest.raises(ValueError, match="keep_tokens is True and False"):
+        shards[0].merge(score(TEXTS[2:]))
+
+
+def test_a_report_that_javascript_has_rewritten(tmp_path):
+    report, path = score(context_length=64), tmp_path / "report.json"
+    report.save(path)
+    assert ", 0.0" in path.read_text()
+    whole = json.loads(
+        path.read_text(), parse_float=lambda x: int(float(x)) if x.endswith(".0") else float(x)
+    )
+    path.write_text(json.dumps(whole, indent=2, sort_keys=True))
+    assert Report.load(path) == report
+
+
+def test_a_failed_save_leaves_the_earlier_report(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    score().save(tmp_path / "report.json")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        score(seed=1).save(tmp_path / "report.json")
+    assert [Report.load(path) for path in tmp_path.iterdir()] == [score()]

@@ -141,12 +141,14 @@ def test_stateless_api(mode):
     assert array(metric.result()) == 0
 
 
+@pytest.mark.keras
 def test_can_be_created_while_keras_builds_a_model():
     with keras.StatelessScope():
         metric = Perplexity()
     assert_close(metric(*THIRDS), 3)
 
 
+@pytest.mark.keras
 def test_inside_a_mixed_precision_layer():
     class Scorer(keras.layers.Layer):
         def __init__(self):

@@ -10,6 +10,7 @@ from helpers import ROOT, array, padded_text
 
 from keras_perplexity import Report, compare, evaluate_corpus
 
+pytestmark = pytest.mark.keras
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
@@ -54,4 +55,14 @@ def test_report_of_format_1_still_pairs_with_a_new_one():
     texts = ["one fish", "", "naïve fish"]
     new = evaluate_corpus(lambda x: np.ones((*x.shape, 256)), texts, verbose=0, **options)
     assert (compare(old, new).unit, compare(old, new).difference) == ("token", pytest.approx(0))
-    assert old.merge(new).tokens == 38
+    more = evaluate_corpus(lambda x: np.ones((*x.shape, 256)), ["", "red"], verbose=0, **options)
+    assert old.merge(more).tokens == 22
+
+
+def test_report_of_format_2():
+    """Of "fish" and "" after the prompt "one ", with kept tokens and a reference."""
+    report = Report.load(FIXTURES / "report-2.json")
+    assert report.documents[0].token_ids.tolist() == list(b"fish")
+    assert (report.protocol.prompted, report.protocol.full_last_window) == (True, True)
+    figures = report.bits_per_byte, report.reference.perplexity, report.kl_divergence
+    assert figures == pytest.approx((8, 128, np.log(2)))

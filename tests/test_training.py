@@ -45,6 +45,7 @@ def test_masks_and_weights_in_evaluate_and_fit(options):
         assert logs["bits_per_byte"] == pytest.approx(math.log2(plain) / 2, rel=2e-6)
 
 
+@pytest.mark.keras
 def test_keras_mask_in_a_standalone_call():
     p = language_model(mask_zero=True, activation="softmax")(X)
     assert_close(Perplexity()(Y, p), oracle.perplexity(Y, array(p), X != 0, from_logits=False))
@@ -68,6 +69,7 @@ def test_training_follows_keras_own_loss(policy):
         assert models[1].history.history[name] == pytest.approx(values, rel=tolerance)
 
 
+@pytest.mark.keras
 def test_several_outputs():
     base = language_model()
     other = keras.layers.Dense(11, name="b")(base.output)
@@ -82,6 +84,7 @@ def test_several_outputs():
 
 
 @trains
+@pytest.mark.keras
 def test_callbacks_minimize_in_auto_mode(tmp_path):
     model = language_model()
     model.compile(keras.optimizers.SGD(0.3), TokenCrossentropy(), metrics=[Perplexity(True)])
@@ -95,6 +98,7 @@ def test_callbacks_minimize_in_auto_mode(tmp_path):
     assert values[0] > values[1] > values[2] == stop.best == save.best == slow.best
 
 
+@pytest.mark.keras
 def test_save_and_load(tmp_path):
     model = language_model()
     metrics = [Perplexity(True, [0, 1]), BitsPerByte(np.arange(11), True)]

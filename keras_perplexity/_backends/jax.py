@@ -70,7 +70,7 @@ class JaxBackend(Backend):
         return jax.lax.full_like(like, value, shape=shape)
 
     def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
-        axes = ([0 if transpose_a else 1], [1 if transpose_b else 0]), ([], [])
+        axes: Any = ([0 if transpose_a else 1], [1 if transpose_b else 0]), ([], [])
         return jax.lax.dot_general(a, b, axes, preferred_element_type=dtype)
 
     def gather(self, matrix: Array, indices: Array, axis: int) -> Array:

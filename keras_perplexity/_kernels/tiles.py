@@ -60,9 +60,11 @@ class _Rows:
         self.order, counts = xp.argsort(-flags), xp.sum(flags, axis=1)
         self.count = size = xp.amax(counts)
         length = backend.shape(flags)[1]
-        if backend.compiles_each_shape:  # Rounding keeps the shapes few. No loop reads the rest.
-            block = self.layout.tile[0]
-            size = -(-length // block) * block
+        if backend.compiles_each_shape:
+            # Rounding keeps the shapes few, and no loop reads the rest. But if one block were
+            # the whole array, XLA would move its product out of the loop, and always compute it.
+            block, small, _ = self.layout.tile
+            size = -(-length // block) * block + small
         else:
             self.count = size = int(size)
         self.size, places = size, backend.arange(size, scored)
@@ -127,24 +129,24 @@ def weight_gradients(
 class _Axis(NamedTuple):
     """An axis of `parts` equal parts, from each of which the same range is read or written."""
 
-    index: int
+    number: int
     parts: int
 
     def read(self, x: Array, start: Any, size: int) -> Array:
         if self.parts == 1:  # XLA would copy the kernel to reshape it.
-            return backend.slice(x, self.index, start, size)
-        return self._join(backend.slice(self._part(x), self.index + 1, start, size))
+            return backend.slice(x, self.number, start, size)
+        return self._join(backend.slice(self._part(x), self.number + 1, start, size))
 
     def write(self, x: Array, start: Any, values: Array) -> Array:
         if self.parts == 1:
-            return backend.update(x, self.index, start, values)
-        return self._join(backend.update(self._part(x), self.index + 1, start, self._part(values)))
+            return backend.update(x, self.number, start, values)
+        return self._join(backend.update(self._part(x), self.number + 1, start, self._part(values)))
 
     def _part(self, x: Array) -> Array:
-        return xp.reshape(x, (*x.shape[: self.index], self.parts, -1, *x.shape[self.index + 1 :]))
+        return xp.reshape(x, (*x.shape[: self.number], self.parts, -1, *x.shape[self.number + 1 :]))
 
     def _join(self, x: Array) -> Array:
-        return xp.reshape(x, (*x.shape[: self.index], -1, *x.shape[self.index + 2 :]))
+        return xp.reshape(x, (*x.shape[: self.number], -1, *x.shape[self.number + 2 :]))
 
 
 class _Tiles:
@@ -256,7 +258,7 @@ def _forward(
         is_top = (target >= state["shift"]) & (target > state["earlier"])
         results.append(backend.cast(is_top, head.dtype))
     if slopes:
-        own = backend.cast(backend.gather(weights[0], labels, tiles.axes[0].index), head.dtype)
+        own = backend.cast(backend.gather(weights[0], labels, tiles.axes[0].number), head.dtype)
         slope = tiles.slope(target)
         own *= (others / total * (1 if slope is None else slope))[..., None]
         results.append(state["slopes"] * (decay / total)[..., None] - own)
@@ -293,10 +295,9 @@ def _backward(
             tile *= factor[:, :1]
             if slope is not None:
                 tile *= slope
-            pair = block, backend.cast(tile, tiles.operands)
-            parts = [
-                backend.matmul(*pair[:: -1 if head.transposed else 1], True, False, head.dtype)
-            ]
+            narrow = backend.cast(tile, tiles.operands)
+            left, right = (narrow, block) if head.transposed else (block, narrow)
+            parts = [backend.matmul(left, right, True, False, head.dtype)]
             parts += [xp.sum(tile, axis=0) for _ in weights[1:]]
             return [_add(part, total) for part, total in zip(parts, sums, strict=True)]
 

@@ -14,11 +14,10 @@ from keras_perplexity._backends import backend
 from keras_perplexity.corpus import tokenizers, windows
 from keras_perplexity.corpus.figures import exp
 from keras_perplexity.corpus.ledger import Ledger
-from keras_perplexity.corpus.models import LanguageModel, Model
+from keras_perplexity.corpus.models import LanguageModel, Model, unwrap
 from keras_perplexity.corpus.report import Report
 from keras_perplexity.corpus.scorer import Scorer
 from keras_perplexity.corpus.sequences import Reader
-from keras_perplexity.fused_head import FusedHead
 
 
 @entry_point
@@ -82,11 +81,12 @@ def evaluate_corpus(
     batch_size = None if batch_size is None else integer(batch_size, "batch_size", 1)
     if verbose not in ("auto", 0, 1, 2):
         raise ValueError(f'`verbose` must be "auto", 0, 1 or 2. Received: verbose={verbose!r}')
-    model, reference = (x.model if isinstance(x, FusedHead) else x for x in (model, reference))
     ledger = None
     try:
         reader = Reader(
-            documents, prompts, tokenizers.carried_by(model) if tokenizer is None else tokenizer
+            documents,
+            prompts,
+            tokenizers.carried_by(unwrap(model)) if tokenizer is None else tokenizer,
         )
         with contextlib.ExitStack() as scopes:
             for part in (model, head, reference):

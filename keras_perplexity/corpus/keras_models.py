@@ -13,8 +13,10 @@ from keras_perplexity._backends import Array, backend
 from keras_perplexity._split import CannotSplitError, Split
 
 # What KerasHub's multimodal models take besides text. They accept none of each.
-_OTHER_MEDIA = ("images", "pixel_values", "pixel_position_ids", "vision_indices")
-_OTHER_MEDIA += ("audio_mel", "audio_mel_mask", "audio_indices")  # type: ignore[assignment]
+_OTHER_MEDIA = {
+    *("images", "pixel_values", "pixel_position_ids", "vision_indices"),
+    *("audio_mel", "audio_mel_mask", "audio_indices"),
+}
 
 # Compiling takes seconds, which a training callback would pay at each epoch.
 _prepared: "weakref.WeakKeyDictionary[keras.Model, _Calls]" = weakref.WeakKeyDictionary()
@@ -70,7 +72,7 @@ class KerasModel:
         table = getattr(getattr(model, "backbone", model), "token_embedding", None)
         self.input_vocabulary = getattr(table, "input_dim", None)
 
-    def _fixed_shape(self) -> tuple[int | None, int | None]:
+    def _fixed_shape(self) -> tuple[int | None, ...]:
         """The batch size and the length that the model demands."""
         inputs = self._named_inputs()
         ids = inputs.get("token_ids", next(iter(inputs.values()), None))

@@ -17,12 +17,17 @@ from keras_perplexity._kernels.tiles import Head
 from keras_perplexity.corpus import checks, windows
 from keras_perplexity.corpus import transformers_models as transformers
 from keras_perplexity.corpus.keras_models import ENCODER_DECODER, KerasModel
+from keras_perplexity.fused_head import FusedHead
 from keras_perplexity.lazy_logits import LazyLogits
 
 Model = Callable[..., Any]
 Call = Callable[[np.ndarray, np.ndarray], Any]
 
 _FEW_CLASSES = 512  # Up to here logits are no larger than hidden states, and no split pays.
+
+
+def unwrap(model: Model) -> Model:
+    return model.model if isinstance(model, FusedHead) else model
 
 
 class LanguageModel:
@@ -43,7 +48,7 @@ class LanguageModel:
         context_length: int,
         batch_size: int | None,
     ) -> None:
-        if not callable(model):
+        if not callable(model := unwrap(model)):
             raise ValueError(f"`{name}` must be a model or a function. Received: {model!r}")
         self.name, self._model, self._from_logits = name, model, from_logits
         self.head: Model | LazyLogits | None = head
@@ -64,7 +69,7 @@ class LanguageModel:
             )
         if context_length > (self.fixed_length or context_length):
             raise ValueError(
-                f"`context_length` is {context_length}, but the input of `{name}` has length "
+                f"`context_length` is {context_length}, but the {name}'s input has length "
                 f"{self.fixed_length}."
             )
         self._length = min(checks.LENGTH, context_length, self.positions or context_length)

@@ -156,7 +156,8 @@ class Report(Figures):
         from keras_perplexity.corpus.plot import draw
 
         nll, tokens = self._per_document("nll"), self._per_document("tokens")
-        return draw(*map(self.columns.get, ("position_nll", "position_tokens")), nll, tokens)
+        columns = self.columns
+        return draw(columns.get("position_nll"), columns.get("position_tokens"), nll, tokens)
 
     def _mean(self, name: str) -> float:
         return (
@@ -238,7 +239,7 @@ def _refuse_repeats(reports: list[Report]) -> None:
 
 def has_several(sizes: np.ndarray) -> bool:
     """Whether there are documents to cluster by."""
-    return np.count_nonzero(sizes) > 1
+    return bool(np.count_nonzero(sizes) > 1)
 
 
 def clusters(

@@ -17,7 +17,8 @@ _LAZY_ROWS = 2048
 
 
 class Scorer:
-    """
+    """Scores one model, or a model and then its reference.
+
     Attributes:
         names: Those of the figures that `figures` stacks.
     """

@@ -55,7 +55,7 @@ class Reader:
             self.start = self._tokenizer.start
 
     def sequences(self, protocol: Protocol) -> Iterator[Sequence]:
-        kinds = set()
+        kinds: set[type] = set()
 
         def convert(prompt: Any, document: str | Ids) -> Sequence:
             kinds.update(type(x) for x in (prompt, document) if x is not None)
@@ -68,8 +68,8 @@ class Reader:
     def _with_prompts(self, prompts: documents.Corpus, items: Iterator[Any]) -> Iterator[Any]:
         if prompts.lone:
             shared = documents.read(next(prompts.items), self._decode)
-            shared = shared.values if isinstance(shared, Ids) else shared
-            yield from zip(itertools.repeat(shared), items)
+            item = shared.values if isinstance(shared, Ids) else shared
+            yield from zip(itertools.repeat(item), items)
             return
         unequal = None not in (self.size, prompts.size) and self.size != prompts.size
         for pair in itertools.zip_longest(prompts.items, items, fillvalue=_MISSING):

@@ -49,10 +49,17 @@ class Tokenizer:
         else:
             return  # If it cannot tokenize at all, the first document will show why.
         self._find_padding(once, twice)
-        if empty is not None:
-            self._find_added(self._unpadded(empty), self._unpadded(once))
+        if empty is None:
+            return
+        empty, once = self._unpadded(empty), self._unpadded(once)
+        if self._padding and not len(empty):  # An added token may have the padding's id.
+            pad, side = self._padding
+            empty = np.full(_run(once[::side], pad), pad)
+        self._find_added(empty, once)
 
     def __call__(self, text: str) -> np.ndarray:
+        if not text:
+            return np.zeros(0, "int32")
         ids = self._ids(text)
         known = len(text) <= self._longest[0] and len(ids) < self._longest[1]
         if self._word is None or (self._padding is None and (self._never_truncates or known)):
