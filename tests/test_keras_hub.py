@@ -42,6 +42,7 @@ def gpt2(hub):
     return hub.models.GPT2CausalLM(backbone, preprocessor)
 
 
+@pytest.mark.filterwarnings("ignore:.*as part of model loading")  # KerasHub warns on any load.
 def test_padding_is_not_scored_by_the_model_or_its_fused_head(hub, tmp_path):
     lm = gpt2(hub)
     x, y, weights = lm.preprocessor(TEXTS)

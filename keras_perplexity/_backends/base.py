@@ -120,6 +120,13 @@ class Backend:
         """The product of two matrices of one dtype, as `dtype`."""
         return self.cast((a.T if transpose_a else a) @ (b.T if transpose_b else b), dtype)
 
+    def exp_in_place(self, x: Array) -> Array:
+        """The result must be used: some frameworks' tensors cannot change."""
+        return self.xp.exp(x)
+
+    def tanh_in_place(self, x: Array) -> Array:
+        return self.xp.tanh(x)
+
     def gather(self, matrix: Array, indices: Array, axis: int) -> Array:
         """The row or column for each index, as a row."""
         return (matrix.T if axis else matrix)[indices]

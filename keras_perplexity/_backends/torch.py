@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -112,6 +113,12 @@ class TorchBackend(Backend):
 
     def full(self, shape: tuple[Any, ...], value: float, like: Array) -> Array:
         return like.new_full(shape, value)
+
+    def exp_in_place(self, x: Array) -> Array:
+        return x.mul_(1 / math.log(2)).exp2_()  # On a CPU, half the time of `exp`.
+
+    def tanh_in_place(self, x: Array) -> Array:
+        return x.tanh_()
 
     def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
         # Autocast would round the forward pass, and not the tiles that the backward one redoes.

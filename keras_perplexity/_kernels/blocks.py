@@ -116,14 +116,10 @@ def _sweep(visit: Callable[..., None], scores: Array, scored: np.ndarray, dtype:
 
 
 def _exp(block: Array, shift: Array, out: Array) -> Array:
-    return exp_in_place(_library(block).subtract(block, shift[..., None], out=out))
-
-
-def exp_in_place(x: Array) -> Array:
-    if backend.is_tensor(x) and backend.compiles_each_shape:  # Its tensors cannot change.
-        return backend.xp.exp(x)
-    # Scaling and `exp2` together take half the time of torch's `exp` on a CPU.
-    return np.exp(x, out=x) if isinstance(x, np.ndarray) else x.mul_(1 / math.log(2)).exp2_()
+    shifted = _library(block).subtract(block, shift[..., None], out=out)
+    return (
+        np.exp(shifted, out=out) if isinstance(out, np.ndarray) else backend.exp_in_place(shifted)
+    )
 
 
 def _library(x: Array) -> Any:

@@ -19,15 +19,10 @@ from typing import Any, NamedTuple
 
 from keras_perplexity._arrays import dtype_name
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._kernels.blocks import exp_in_place
 from keras_perplexity._kernels.formula import LOWEST
+from keras_perplexity._kernels.tile_rows import Layout, Rows
 
 xp = backend.xp
-
-# Rows in a block, rows in the blocks of the remainder, and classes in a tile. A CPU's tile
-# stays in its cache. An accelerator's must be large enough to hide the cost of a launch.
-_CPU_TILE = 1024, 128, 512 if backend.compiles_each_shape else 1024
-_ACCELERATOR_TILE = 2048, 256, 4096
 
 
 class Head(NamedTuple):
@@ -37,61 +32,6 @@ class Head(NamedTuple):
     transposed: bool
     dtype: str
     """That of all arithmetic but the products."""
-
-
-class _Layout(NamedTuple):
-    on_cpu: bool
-    groups: int
-
-    @property
-    def tile(self) -> tuple[int, int, int]:
-        return _CPU_TILE if self.on_cpu else _ACCELERATOR_TILE
-
-
-class _Rows:
-    """The order that brings scored rows to the front of each group."""
-
-    def __init__(self, scored: Array) -> None:
-        self.shape, self.scored = backend.shape(scored), scored
-        self.groups = backend.shards(self.shape[0]) if self.shape else 1
-        self.layout = _Layout(backend.device(scored).startswith("cpu"), self.groups)
-        self.unknown = None in tuple(scored.shape)
-        flags = self._grouped(backend.cast(scored, "int32"))
-        self.order, counts = xp.argsort(-flags), xp.sum(flags, axis=1)
-        self.count = size = xp.amax(counts)
-        length = backend.shape(flags)[1]
-        if backend.compiles_each_shape:
-            # Rounding keeps the shapes few, and no loop reads the rest. But if one block were
-            # the whole array, XLA would move its product out of the loop, and always compute it.
-            block, small, _ = self.layout.tile
-            size = -(-length // block) * block + small
-        else:
-            self.count = size = int(size)
-        self.size, places = size, backend.arange(size, scored)
-        self.used = places[None] < counts[:, None]
-        self.places = xp.clip(places, 0, length - 1)[None] + xp.zeros_like(counts)[:, None]
-
-    def _grouped(self, x: Array) -> Array:
-        rest = tuple(x.shape[len(self.shape) :])
-        x = xp.reshape(x, (self.groups, math.prod(self.shape) // self.groups, *rest))
-        # A batch of unknown size may be empty, and nothing can be gathered from that.
-        return xp.concatenate([x, backend.full((1, 1, *rest), 0, x)], 1) if self.unknown else x
-
-    def gather(self, x: Array) -> Array:
-        """Return the scored rows, then zeros: whatever the others hold must not be read."""
-        rows = backend.take_rows(self._grouped(x), backend.take_rows(self.order, self.places))
-        rows = _keep(self.used, rows) if backend.compiles_each_shape else rows
-        return xp.reshape(rows, (self.groups * self.size, *rows.shape[2:]))
-
-    def scatter(self, rows: Array) -> Array:
-        """Undo `gather`, with zeros for the rows that are not scored."""
-        shape = (*self.shape, *rows.shape[1:])
-        if rows.shape[0] == 0:
-            return backend.full(shape, 0, rows)
-        rows = xp.reshape(rows, (self.groups, self.size, *rows.shape[1:]))
-        places = xp.clip(xp.argsort(self.order), 0, self.size - 1)
-        rows = backend.take_rows(rows, places[:, :-1] if self.unknown else places)
-        return _keep(self.scored, xp.reshape(rows, shape))
 
 
 def losses(
@@ -108,7 +48,7 @@ def losses(
     With `top`, also 1 where the label is the first largest logit. With `slopes`, last, the
     gradient of each loss with respect to its row. All are 0 where nothing is scored.
     """
-    rows = _Rows(scored)
+    rows = Rows(scored)
     arguments = rows.count, rows.gather(labels), rows.gather(hidden), *weights
     results = backend.compiled(_forward)(head, rows.layout, top, slopes, *arguments)
     return [rows.scatter(x) for x in results]
@@ -121,7 +61,7 @@ def weight_gradients(
 
     The last axis of `factors` holds each row's upstream gradient, shift and log of the total.
     """
-    rows = _Rows(scored)
+    rows = Rows(scored)
     arguments = rows.count, *map(rows.gather, (labels, factors, hidden)), *weights
     return backend.compiled(_backward)(head, rows.layout, *arguments)
 
@@ -153,7 +93,7 @@ class _Tiles:
     """Cuts the weights into tiles of classes, and the rows into blocks."""
 
     def __init__(
-        self, head: Head, layout: _Layout, count: Any, hidden: Array, weights: tuple[Array, ...]
+        self, head: Head, layout: Layout, count: Any, hidden: Array, weights: tuple[Array, ...]
     ) -> None:
         self.head, self.count, self.weights, self.tile = head, count, weights, layout.tile
         self.vocabulary = weights[0].shape[0 if head.transposed else 1]
@@ -181,17 +121,19 @@ class _Tiles:
         small = self.tile[1] if backend.compiles_each_shape else None
         return _fold(self.count, self.tile[0], small, body, state)
 
-    def logits(self, hidden: Array, kernel: Array, bias: Array = None) -> Array:
+    def logits(self, hidden: Array, weights: Any, slope: bool) -> tuple[Array, Array | None]:
+        """Return a tile, and the derivative of its cap if there is one and `slope` is asked for."""
+        kernel, *bias = weights
         tile = backend.matmul(hidden, kernel, False, self.head.transposed, self.head.dtype)
-        if bias is not None:
-            tile += bias[None]
-        cap = self.head.soft_cap
-        return tile if cap is None else cap * xp.tanh(tile / cap)
-
-    def slope(self, logits: Array) -> Array | None:
-        """The derivative of the cap."""
-        cap = self.head.soft_cap
-        return None if cap is None else 1 - (logits / cap) * (logits / cap)
+        if bias:
+            tile += bias[0][None]
+        if (cap := self.head.soft_cap) is None:
+            return tile, None
+        tile /= cap
+        tile = backend.tanh_in_place(tile)
+        derivative = _slope(tile) if slope else None
+        tile *= cap
+        return tile, derivative
 
     def columns(self, labels: Array, start: Any, size: int) -> tuple[Array, Array]:
         """Where each label is in a tile, and whether it is there at all."""
@@ -202,7 +144,7 @@ class _Tiles:
 
 def _forward(
     head: Head,
-    layout: _Layout,
+    layout: Layout,
     top: bool,
     slopes: bool,
     count: Any,
@@ -218,8 +160,7 @@ def _forward(
         def of_block(start: Any, size: int, state: dict[str, Array]) -> dict[str, Array]:
             old = {name: tiles.rows.read(x, start, size) for name, x in state.items()}
             ids, block = (tiles.rows.read(x, start, size) for x in (labels, hidden))
-            tile = tiles.logits(backend.cast(block, tiles.operands), *weights)
-            slope = tiles.slope(tile) if slopes else None
+            tile, slope = tiles.logits(backend.cast(block, tiles.operands), weights, slopes)
             column, inside = tiles.columns(ids, first, width)
             value = backend.pick(tile, column)
             tile = backend.put(tile, column, xp.where(inside, -math.inf, value))
@@ -230,10 +171,12 @@ def _forward(
                 largest = xp.amax(xp.where(earlier, tile, -math.inf), axis=-1)
                 new["earlier"] = xp.maximum(old["earlier"], largest)
             tile -= new["shift"][:, None]
-            tile, decay = exp_in_place(tile), xp.exp(old["shift"] - new["shift"])
+            tile, decay = backend.exp_in_place(tile), xp.exp(old["shift"] - new["shift"])
             new["others"] = decay * old["others"] + xp.sum(tile, axis=-1)
             if slopes:
-                tile = backend.cast(tile if slope is None else tile * slope, tiles.operands)
+                if slope is not None:
+                    tile *= slope
+                tile = backend.cast(tile, tiles.operands)
                 part = backend.matmul(tile, weights[0], False, not head.transposed, head.dtype)
                 part += decay[:, None] * old["slopes"]
                 new["slopes"] = part
@@ -259,15 +202,14 @@ def _forward(
         results.append(backend.cast(is_top, head.dtype))
     if slopes:
         own = backend.cast(backend.gather(weights[0], labels, tiles.axes[0].number), head.dtype)
-        slope = tiles.slope(target)
-        own *= (others / total * (1 if slope is None else slope))[..., None]
+        own *= (others / total * (_slope(target / head.soft_cap) if head.soft_cap else 1))[:, None]
         results.append(state["slopes"] * (decay / total)[..., None] - own)
     return results
 
 
 def _backward(
     head: Head,
-    layout: _Layout,
+    layout: Layout,
     count: Any,
     labels: Array,
     factors: Array,
@@ -282,11 +224,10 @@ def _backward(
                 tiles.rows.read(x, start, size) for x in (labels, factors, hidden)
             )
             block = backend.cast(block, tiles.operands)
-            tile = tiles.logits(block, *weights)
-            slope = tiles.slope(tile)
+            tile, slope = tiles.logits(block, weights, True)
             tile -= factor[:, 1:2]
             tile -= factor[:, 2:]
-            tile = exp_in_place(tile)
+            tile = backend.exp_in_place(tile)
             column, inside = tiles.columns(ids, first, width)
             value = backend.pick(tile, column)
             tile = backend.put(tile, column, xp.where(inside, value - 1, value))
@@ -324,10 +265,12 @@ def _fold(count: Any, size: int, small: int | None, body: Callable[..., Any], st
     return body(whole * size, rest, state) if rest else state
 
 
+def _slope(tanh: Array) -> Array:
+    result = tanh * tanh
+    result *= -1
+    return _add(result, 1)
+
+
 def _add(x: Array, y: Array) -> Array:
     x += y  # In place where the framework can.
     return x
-
-
-def _keep(rows: Array, x: Array) -> Array:
-    return xp.where(rows[(..., *[None] * (len(x.shape) - len(rows.shape)))], x, 0)

@@ -144,7 +144,7 @@ def _batches(
     models: list[LanguageModel],
     protocol: windows.Protocol,
     size: int | None,
-) -> Iterator[windows.Batch]:
+) -> Iterator[windows.WindowBatch]:
     longest = min(
         protocol.context_length, *(m.positions or protocol.context_length for m in models)
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_perplexity.corpus import storage
 from keras_perplexity.corpus.report import Report
-from keras_perplexity.corpus.windows import Batch, Protocol, Window
+from keras_perplexity.corpus.windows import Protocol, Window, WindowBatch
 
 
 class _Open:
@@ -43,7 +43,7 @@ class Ledger:
         self.documents_read += 1
         self.windows_read += len(windows)
 
-    def add(self, batch: Batch, figures: np.ndarray) -> None:
+    def add(self, batch: WindowBatch, figures: np.ndarray) -> None:
         for row, (window, sums) in enumerate(
             zip(batch.windows, figures.sum(2).T.tolist(), strict=False)
         ):

@@ -2,19 +2,16 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_perplexity import _projection
-from keras_perplexity._arrays import is_float, namespace, to_numpy
+from keras_perplexity._arrays import is_float, namespace
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._inputs import read_scores
-from keras_perplexity._kernels.tiles import Head
-from keras_perplexity.corpus import checks, windows
+from keras_perplexity.corpus import checks, heads, windows
 from keras_perplexity.corpus import transformers_models as transformers
 from keras_perplexity.corpus.keras_models import ENCODER_DECODER, KerasModel
 from keras_perplexity.fused_head import FusedHead
@@ -22,8 +19,6 @@ from keras_perplexity.lazy_logits import LazyLogits
 
 Model = Callable[..., Any]
 Call = Callable[[np.ndarray, np.ndarray], Any]
-
-_FEW_CLASSES = 512  # Up to here logits are no larger than hidden states, and no split pays.
 
 
 def unwrap(model: Model) -> Model:
@@ -55,12 +50,13 @@ class LanguageModel:
         self.fixed_rows = self.fixed_length = self.positions = None  # type: Any
         self._keras, self._options, declared = None, {}, None
         self._call: Call = self._call_directly
+        self._is_transformers = transformers.is_transformers(model)
         if isinstance(model, keras.Model):
             self._keras = described = KerasModel(model, name)
             self.fixed_rows, self.fixed_length = described.shape
             self.positions, declared = described.positions, described.input_vocabulary
             self._call = described.call("whole")
-        elif transformers.is_transformers(model):
+        elif self._is_transformers:
             if getattr(model.config, "is_encoder_decoder", False):  # type: ignore[attr-defined]
                 raise ValueError(ENCODER_DECODER.format(name))
             self.positions, self._options = (
@@ -93,7 +89,7 @@ class LanguageModel:
         if not isinstance(self.head, LazyLogits):
             return rows if self.head is None else self._apply_head(self.head, rows)
         logits = dataclasses.replace(self.head, hidden=rows)
-        return logits if lazy else _build(logits)
+        return logits if lazy else heads.build(logits)
 
     # Calling.
 
@@ -135,9 +131,10 @@ class LanguageModel:
     # Checking.
 
     def _probe(self, rows: int, declared: int | None) -> None:
-        split = self._keras.split if self._keras and self._may_split() else None
-        if split and split.vocabulary_size <= _FEW_CLASSES:
-            split = None
+        """Check the model, and split it where that is exact."""
+        may_split = self.head is None and self._from_logits
+        split = self._keras.split if self._keras and may_split else None
+        split = split if split and split.vocabulary_size > heads.FEW_CLASSES else None
         call = self._keras.call("both") if self._keras and split else self._call
 
         def predict(ids: np.ndarray) -> tuple[Array, Array]:
@@ -155,90 +152,25 @@ class LanguageModel:
         known = declared or getattr(getattr(self._model, "config", None), "vocab_size", None)
         known = known or predict(np.zeros((rows, self._length), "int32"))[0].shape[-1]
         ids = checks.probe_ids(self._length, known)
-        parts = [
-            np.resize(ids[i : i + rows], (rows, self._length)) for i in range(0, len(ids), rows)
-        ]
-        output, hidden = predict(parts[0])
+        first = ids[:rows]
+        output, hidden = predict(first)
         self.vocabulary_size = int(output.shape[-1])
         if declared and self.head is None and 2 * self.vocabulary_size <= declared:
             raise ValueError(_FORGOTTEN_HEAD)
-        first, rough = checks.sample(output), checks.is_16_bits(output)
-        outputs = np.concatenate([first, *(checks.sample(predict(x)[0]) for x in parts[1:])])
-        again = checks.sample(predict(parts[0])[0])
-        checks.check_repeatable(self.name, first, again, rough)
-        peeks = self._length > 1 and checks.peeks(outputs[: len(ids)], again, 1e-4)
-        if peeks and len(parts) > 1 and not self._keras:
-            # Dynamic quantization scales each call by its own input, so compare within one.
-            try:
-                together = checks.sample(predict(ids)[0])
-                peeks = checks.peeks(together, together, 1e-4)
-            except Exception:
-                peeks = checks.peeks(outputs[: len(ids)], again, 0.1)
-        if peeks:
-            raise ValueError(checks.NOT_CAUSAL.format(self.name))
-        if self._from_logits and self.vocabulary_size < 8:
-            checks.check_logits(self.name, outputs)
-        if self.head is not None:
-            self._check_head(self.head, hidden)
+        checks.check(self.name, lambda x: predict(x)[0], ids, output, self._from_logits)
+
+        if self.head is not None and self._from_logits:
+            heads.check_given(self._model, self.predictions, hidden)
         elif self._keras and split:
-            logits = split.logits(hidden)
-            if _agree(output, _build(logits)):
+            if heads.agrees(output, logits := split.logits(hidden)):
                 self.head, self._call = logits, self._keras.call("hidden")
-        elif self._may_split() and transformers.is_transformers(self._model):
+        elif may_split and self._is_transformers and self.vocabulary_size > heads.FEW_CLASSES:
             with contextlib.suppress(Exception):  # The whole model is always right.
-                self._split_transformers(parts[0])
-
-    def _may_split(self) -> bool:
-        return self.head is None and self._from_logits
-
-    def _split_transformers(self, ids: np.ndarray) -> None:
-        layer = transformers.linear_head(self._model)
-        if layer is None or self.vocabulary_size <= _FEW_CLASSES:
-            return
-        seen = []
-
-        def amplify(hidden: Array) -> Array:
-            """A cap shows only in large logits, which these few tokens may not have."""
-            sizes = hidden.float() @ layer.weight[:512].float().T
-            seen.append(hidden * (30 / float(sizes.std())))
-            return seen[-1]
-
-        with transformers.before(layer, amplify):
-            own = self.run(ids, ids >= 0)
-        (hidden,) = seen
-        settings = transformers.after_the_head(self._model)
-        cap = next((value for name, value in settings.items() if "cap" in name), None)
-        scales = [x for name, v in settings.items() if "cap" not in name for x in (v, 1 / v)]
-        for scale in (1, *scales):
-            logits = LazyLogits(hidden * scale, layer.weight, layer.bias, cap, transposed=True)
-            if _agree(own, _build(logits)):
-                self.head = logits
-
-                def call(ids: np.ndarray, real: np.ndarray, scale: float = scale) -> Array:
-                    whole = functools.partial(self._call_directly, ids, real)
-                    return transformers.hidden_states(layer, whole) * scale
-
-                self._call = call
-                return
-
-    def _check_head(self, head: Any, hidden: Array) -> None:
-        """Refuse a head that leaves out what the model says it does after its output layer."""
-        if transformers.is_transformers(self._model):
-            settings = transformers.after_the_head(self._model)
-        else:
-            cap = getattr(self._model, "final_logit_soft_cap", None)
-            settings = {"final_logit_soft_cap": cap} if cap else {}
-        for name, value in settings.items():
-            if "cap" in name:
-                large = hidden * (1e3 / max(float(np.abs(to_numpy(hidden)).max()), 1e-3))
-                wrong = np.abs(to_numpy(self._apply_head(head, large))).max() > 1.02 * value
-            else:
-                wrong = transformers.is_bare_product(head, hidden)
-            if wrong and self._from_logits:
-                raise ValueError(
-                    f"`head` leaves out the model's {name}={value}, which caps or scales its "
-                    "logits. Pass the whole model and no `head`: it is split where that is exact."
-                )
+                if found := heads.split_transformers(
+                    self._model, lambda: self.run(first, first >= 0)
+                ):
+                    self.head, stop_early = found
+                    self._call = lambda *args: stop_early(lambda: self._call_directly(*args))
 
 
 _FORGOTTEN_HEAD = (
@@ -246,18 +178,6 @@ _FORGOTTEN_HEAD = (
     "output layer as `head`."
 )
 _NEEDLESS_HEAD = "The model returns logits, so it needs no `head`."
-
-
-def _build(logits: LazyLogits) -> Array:
-    source = _projection.Projection.read(logits)
-    return _projection.build(Head(logits.soft_cap, logits.transposed, "float32"), *source.arrays)
-
-
-def _agree(own: Array, built: Array) -> bool:
-    if tuple(own.shape) != tuple(built.shape):
-        return False
-    a, b = (to_numpy(x).astype("float32") for x in (own, built))
-    return bool(np.abs(a - b).max() <= (0.02 if checks.is_16_bits(own) else 2e-3) * np.abs(a).max())
 
 
 def _read_output(

@@ -36,7 +36,7 @@ class Scorer:
                 "each alone, and `compare` the reports."
             )
 
-    def figures(self, batch: windows.Batch) -> np.ndarray:
+    def figures(self, batch: windows.WindowBatch) -> np.ndarray:
         """Return float64 arrays in the shape of the batch, with 0 where nothing is scored."""
         result = np.zeros((len(self.names), *batch.scored.shape))
         result[0], first = batch.scored, self._models[0]
@@ -56,7 +56,9 @@ class Scorer:
                 )
         return result
 
-    def _in_blocks(self, batch: windows.Batch, outputs: list[Any], result: np.ndarray) -> None:
+    def _in_blocks(
+        self, batch: windows.WindowBatch, outputs: list[Any], result: np.ndarray
+    ) -> None:
         """Apply the heads to scored positions only."""
         outputs = [namespace(x).reshape(x, (batch.scored.size, -1)) for x in outputs]
         lazy = len(outputs) == 1 and isinstance(self._models[0].head, LazyLogits)
@@ -85,7 +87,7 @@ class Scorer:
         scores: Any,
         targets: np.ndarray,
         scored: np.ndarray,
-        batch: windows.Batch,
+        batch: windows.WindowBatch,
         rows: np.ndarray,
     ) -> np.ndarray:
         """`rows` says to which of the batch's windows each target belongs."""

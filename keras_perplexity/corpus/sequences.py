@@ -20,7 +20,7 @@ Pair = tuple[Any, str | Ids]
 _MISSING = object()
 
 
-class Sequence(NamedTuple):
+class Tokenized(NamedTuple):
     ids: np.ndarray
     """With the BOS, if there is one."""
     scored: np.ndarray
@@ -54,10 +54,10 @@ class Reader:
             self._tokenizer = Tokenizer(tokenizer, first[-1][1].lstrip())
             self.start = self._tokenizer.start
 
-    def sequences(self, protocol: Protocol) -> Iterator[Sequence]:
+    def sequences(self, protocol: Protocol) -> Iterator[Tokenized]:
         kinds: set[type] = set()
 
-        def convert(prompt: Any, document: str | Ids) -> Sequence:
+        def convert(prompt: Any, document: str | Ids) -> Tokenized:
             kinds.update(type(x) for x in (prompt, document) if x is not None)
             if len(kinds) > 1:
                 raise ValueError("A corpus must be all text or all ids, but this one has both.")
@@ -81,7 +81,7 @@ class Reader:
         prompt = None if prompt is _MISSING else documents.read(prompt, self._decode)
         return prompt, documents.read(document, self._decode)
 
-    def _sequence(self, prompt: Any, document: str | Ids, protocol: Protocol) -> Sequence:
+    def _sequence(self, prompt: Any, document: str | Ids, protocol: Protocol) -> Tokenized:
         facts, skipped, labelled = {}, 0, None
         if isinstance(document, Ids):
             given, labelled = document
@@ -113,7 +113,7 @@ class Reader:
             scored[:skipped], scored[:1] = False, True  # The first has no window to score it.
             marked = np.where(scored, ids, ~ids)
         facts["ids_hash"] = _hash(marked[int(bos is not None) :].astype("<i4").tobytes())
-        return Sequence(ids, scored, facts)
+        return Tokenized(ids, scored, facts)
 
 
 def _checked(given: np.ndarray, vocabulary_size: int) -> np.ndarray:

@@ -36,7 +36,7 @@ class Window(NamedTuple):
     """Which targets it scores."""
 
 
-class Batch(NamedTuple):
+class WindowBatch(NamedTuple):
     """Arrays of shape `(rows, length)`, padded on the right and with rows of padding."""
 
     windows: list[Window]
@@ -72,7 +72,7 @@ def round_up(length: int, coarse: bool) -> int:
 
 def batches(
     windows: Iterable[Window], size: int | None, shortest: int, longest: int, coarse: bool
-) -> Iterator[Batch]:
+) -> Iterator[WindowBatch]:
     """Group windows of like length, into batches of few shapes if `coarse`."""
     waiting: dict[int, tuple[float, list[Window]]] = {}  # By length, the oldest first.
     clock = 0.0  # In batches read.
@@ -80,7 +80,7 @@ def batches(
     def rows(length: int) -> int:
         return size or max(1, BATCH_TOKENS // length)
 
-    def rest() -> Iterator[Batch]:
+    def rest() -> Iterator[WindowBatch]:
         return (_pad(group, len(group), length) for length, (_, group) in waiting.items())
 
     try:
@@ -101,7 +101,7 @@ def batches(
     yield from rest()
 
 
-def _pad(group: list[Window], rows: int, length: int) -> Batch:
+def _pad(group: list[Window], rows: int, length: int) -> WindowBatch:
     ids = np.zeros((rows, length + 1), "int32")
     real, scored = np.zeros((2, rows, length), "bool")
     for row, window in enumerate(group):
@@ -109,4 +109,4 @@ def _pad(group: list[Window], rows: int, length: int) -> Batch:
         ids[row, : count + 1], scored[row, :count] = window.ids, window.scored
         real[row, :count] = True
     real[len(group) :, 0] = True  # Some models give NaN or raise for a row that is all masked.
-    return Batch(group, ids[:, :-1] * real, ids[:, 1:], real, scored)
+    return WindowBatch(group, ids[:, :-1] * real, ids[:, 1:], real, scored)
