@@ -50,7 +50,7 @@ def steps(methods, width, classes=50_257, shape=(8, 256), masks=(0.0,), batches=
 
 
 def memory():
-    """The gradient of the kernel, 32 MiB, is part of the figure for `fit`."""
+    """The kernel's gradient, 32 MiB, is part of the figure for `fit`."""
     model = build("fused", 32, 262_144, 1024)
     for method in ("evaluate", "fit"):
         call = step(model, method, 262_144, (4, 1024))

@@ -228,6 +228,6 @@ def _refuse_text(*data: Any) -> None:
         if isinstance(x, str | bytes) or is_text or getattr(dtype, "name", "") in ("str", "string"):
             raise ValueError(
                 "`FusedHead` takes token ids, not text. Preprocess it first: "
-                "`fused.fit(*lm.preprocessor(texts))`, or for a batched `tf.data.Dataset`, "
-                "`fused.fit(dataset.map(lm.preprocessor))`."
+                "`x, y, sample_weight = lm.preprocessor(texts)`, or for a batched "
+                "`tf.data.Dataset`, `dataset.map(lm.preprocessor)`."
             )

@@ -23,6 +23,10 @@ STEPS = {
     "tensorflow": [{"run_eagerly": True}, {"jit_compile": False}, {"jit_compile": True}],
     "torch": [{"jit_compile": False}, {"jit_compile": True}],
 }.get(BACKEND, [{}])
+# Keras 3.12 on torch takes only one.
+SEVERAL_STEPS = {
+    "steps_per_execution": 1 if (BACKEND, keras.__version__) == ("torch", "3.12.0") else 2
+}
 
 
 def only(*backends):

@@ -183,7 +183,7 @@ def test_progress_bar_shows_the_running_figure(capsys):
         ([[1, 1.5]], {}, "Document 0: 1.5"),
         ([[], IDS], {"from_logits": False}, "Document 1: .*from_logits=True"),
         ([[], IDS], {"from_logits": False, "head": lambda x: x}, "Document 1: .*from_logits"),
-        (IDS, {"model": lambda x: causal(x)[:, -1]}, r"`model` must return.*\(4, 13\)"),
+        (IDS, {"model": lambda x: causal(x)[:, -1]}, r"`model` must return.*\([14], 13\)"),
         (IDS, {"model": lambda x: (causal(x),)}, "Received: a tuple"),
         (IDS, {"model": lambda x: np.ones((*x.shape, 10 + len(x)))}, "had 14 classes"),
         (IDS, {"head": lambda x: x[None]}, "`head` must return"),

@@ -3,7 +3,17 @@
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, STEPS, array, assert_close, language_model, only, padded_text, trains
+from helpers import (
+    BACKEND,
+    SEVERAL_STEPS,
+    STEPS,
+    array,
+    assert_close,
+    language_model,
+    only,
+    padded_text,
+    trains,
+)
 
 from keras_perplexity import BitsPerByte, FusedHead, Perplexity, TokenCrossentropy, _routes
 
@@ -43,7 +53,10 @@ def reversible(finish=lambda x: x, **options):
 
 
 def nested():
-    ids, inner = keras.Input((None,), dtype="int32"), language_model(V, mask_zero=True)
+    """Its body behaves otherwise in training, and adds a loss."""
+    ids = keras.Input((None,), dtype="int32")
+    body = [layers.Dropout(0.5, seed=0), layers.BatchNormalization(activity_regularizer="l2")]
+    inner = keras.Sequential([embedding(), *body, layers.Dense(V)])
     return keras.Model(ids, layers.Activation("linear", dtype="float32")(inner(ids)))
 
 
@@ -93,7 +106,7 @@ def test_every_kind_of_step(options):
 )
 @pytest.mark.keras
 def test_other_heads(build):
-    assert_equal_to_plain(build, None, steps_per_execution=2)
+    assert_equal_to_plain(build, None, **SEVERAL_STEPS)
 
 
 @pytest.mark.parametrize("route", ["tiles", "built_logits"])

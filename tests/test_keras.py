@@ -6,6 +6,7 @@ import oracle
 import pytest
 from helpers import (
     BACKEND,
+    SEVERAL_STEPS,
     STEPS,
     array,
     assert_close,
@@ -36,7 +37,7 @@ def evaluate_and_fit(model, *data, **options):
         yield {name: values[0] for name, values in history.items()}
 
 
-@pytest.mark.parametrize("options", [STEPS[0], {"steps_per_execution": 2}], ids=str)
+@pytest.mark.parametrize("options", [STEPS[0], SEVERAL_STEPS], ids=str)
 def test_weight_zero_is_never_scored(options):
     """test_training.py has the compiled steps."""
     model = language_model()

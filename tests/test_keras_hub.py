@@ -42,7 +42,7 @@ def gpt2(hub):
     return hub.models.GPT2CausalLM(backbone, preprocessor)
 
 
-@pytest.mark.filterwarnings("ignore:.*as part of model loading")  # KerasHub warns on any load.
+@pytest.mark.filterwarnings("ignore:.*(of model loading|Skipping variable loading)")  # Of `lm`.
 def test_padding_is_not_scored_by_the_model_or_its_fused_head(hub, tmp_path):
     lm = gpt2(hub)
     x, y, weights = lm.preprocessor(TEXTS)
@@ -60,6 +60,7 @@ def test_padding_is_not_scored_by_the_model_or_its_fused_head(hub, tmp_path):
     assert oracle.perplexity(array(y), array(lm(x)), array(weights)) < expected
     fused.save(tmp_path / "fused.keras")
     loaded = keras.saving.load_model(tmp_path / "fused.keras")
+    assert int(loaded.optimizer.iterations) == 1
     assert_close(loaded.model(x), array(lm(x)))
 
 
@@ -108,13 +109,19 @@ def test_gemma_3_with_vision_on_text(hub):
 
 
 @only("torch")
+@pytest.mark.filterwarnings("ignore:You are using a softmax")  # Over the patches of no image.
 def test_gemma_4_with_its_positions_and_its_cap(hub, routes):
-    backbone = hub.models.Gemma4Backbone(**SIZES)
+    vision = hub.models.Gemma4VisionEncoder(8, 4, 1, 4, 1, 4, 4, 8, pool_size=2)
+    backbone = hub.models.Gemma4Backbone(**SIZES, vision_encoder=vision)
     lm = hub.models.Gemma4CausalLM(None, backbone, final_logit_cap=0.5)
     ids = IDS[None, :-1]
-    logits = lm(
-        {"token_ids": ids, "padding_mask": ids * 0 + 1, "position_ids": np.indices(ids.shape)[1]}
-    )
+    inputs = {"token_ids": ids, "padding_mask": ids * 0 + 1, "position_ids": np.arange(11)[None]}
+    inputs |= {"vision_mask": ids * 0, "vision_indices": ids[:, :0]}
+    inputs |= {
+        "pixel_values": np.zeros((1, 0, 1, 48)),
+        "pixel_position_ids": np.zeros((1, 0, 1, 2)),
+    }
+    logits = lm(inputs)
     expected = oracle.nll(IDS[None, 1:], array(logits)).sum()
     assert evaluate(IDS, lm, context_length=16).nll == pytest.approx(expected)
     assert "built_logits" in routes()

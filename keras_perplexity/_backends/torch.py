@@ -120,6 +120,9 @@ class TorchBackend(Backend):
     def tanh_in_place(self, x: Array) -> Array:
         return x.tanh_()
 
+    def take_rows(self, x: Array, places: Array) -> Array:
+        return x.index_select(1, places[0])
+
     def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
         # Autocast would round the forward pass, and not the tiles that the backward one redoes.
         with (

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from keras_perplexity._arrays import dtype_name
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._kernels.formula import LOWEST
-from keras_perplexity._kernels.tile_rows import Layout, Rows
+from keras_perplexity._kernels.tile_rows import Layout, Rows, take
 
 xp = backend.xp
 
@@ -49,7 +49,7 @@ def losses(
     gradient of each loss with respect to its row. All are 0 where nothing is scored.
     """
     rows = Rows(scored)
-    arguments = rows.count, rows.gather(labels), rows.gather(hidden), *weights
+    arguments = rows.count, rows.places, rows.gather(labels), rows.grouped(hidden), *weights
     results = backend.compiled(_forward)(head, rows.layout, top, slopes, *arguments)
     return [rows.scatter(x) for x in results]
 
@@ -62,7 +62,8 @@ def weight_gradients(
     The last axis of `factors` holds each row's upstream gradient, shift and log of the total.
     """
     rows = Rows(scored)
-    arguments = rows.count, *map(rows.gather, (labels, factors, hidden)), *weights
+    labels, factors = rows.gather(labels), rows.gather(factors)
+    arguments = rows.count, rows.places, labels, factors, rows.grouped(hidden), *weights
     return backend.compiled(_backward)(head, rows.layout, *arguments)
 
 
@@ -93,9 +94,10 @@ class _Tiles:
     """Cuts the weights into tiles of classes, and the rows into blocks."""
 
     def __init__(
-        self, head: Head, layout: Layout, count: Any, hidden: Array, weights: tuple[Array, ...]
+        self, head: Head, layout: Layout, count: Any, places: Array, hidden: Array, weights: Any
     ) -> None:
         self.head, self.count, self.weights, self.tile = head, count, weights, layout.tile
+        self._places, self._hidden = places, hidden
         self.vocabulary = weights[0].shape[0 if head.transposed else 1]
         shards = backend.shards(self.vocabulary)
         self.per_shard = self.vocabulary // shards
@@ -120,6 +122,12 @@ class _Tiles:
         """Fold `body(start, size, state)` over the blocks that hold scored rows."""
         small = self.tile[1] if backend.compiles_each_shape else None
         return _fold(self.count, self.tile[0], small, body, state)
+
+    def block(self, start: Any, size: int) -> Array:
+        """Hidden states are gathered anew for each tile, as a copy would grow with the batch."""
+        return backend.cast(
+            take(self._hidden, self.rows.read(self._places, start, size)), self.operands
+        )
 
     def logits(self, hidden: Array, weights: Any, slope: bool) -> tuple[Array, Array | None]:
         """Return a tile, and the derivative of its cap if there is one and `slope` is asked for."""
@@ -148,19 +156,20 @@ def _forward(
     top: bool,
     slopes: bool,
     count: Any,
+    places: Array,
     labels: Array,
     hidden: Array,
     *weights: Array,
 ) -> list[Array]:
     """The label's own term is kept apart: `1 - p` would cancel for a confident prediction."""
-    tiles, lowest = _Tiles(head, layout, count, hidden, weights), LOWEST[head.dtype]
+    tiles, lowest = _Tiles(head, layout, count, places, hidden, weights), LOWEST[head.dtype]
     classes = backend.arange(tiles.vocabulary, labels)
 
     def of_tile(first: Any, width: int, weights: tuple[Array, ...], state: Any) -> Any:
         def of_block(start: Any, size: int, state: dict[str, Array]) -> dict[str, Array]:
             old = {name: tiles.rows.read(x, start, size) for name, x in state.items()}
-            ids, block = (tiles.rows.read(x, start, size) for x in (labels, hidden))
-            tile, slope = tiles.logits(backend.cast(block, tiles.operands), weights, slopes)
+            ids = tiles.rows.read(labels, start, size)
+            tile, slope = tiles.logits(tiles.block(start, size), weights, slopes)
             column, inside = tiles.columns(ids, first, width)
             value = backend.pick(tile, column)
             tile = backend.put(tile, column, xp.where(inside, -math.inf, value))
@@ -188,7 +197,7 @@ def _forward(
     starts = {"target": 0, "shift": lowest, "others": 0} | ({"earlier": -math.inf} if top else {})
     state = {name: backend.full(shape, value, like) for name, value in starts.items()}
     if slopes:
-        state["slopes"] = backend.full(backend.shape(hidden), 0, like)
+        state["slopes"] = backend.full((*shape, hidden.shape[-1]), 0, like)
     state = tiles.over_classes(of_tile, state)
 
     target = state["target"]
@@ -203,7 +212,9 @@ def _forward(
     if slopes:
         own = backend.cast(backend.gather(weights[0], labels, tiles.axes[0].number), head.dtype)
         own *= (others / total * (_slope(target / head.soft_cap) if head.soft_cap else 1))[:, None]
-        results.append(state["slopes"] * (decay / total)[..., None] - own)
+        state["slopes"] *= (decay / total)[:, None]
+        state["slopes"] -= own
+        results.append(state["slopes"])
     return results
 
 
@@ -211,19 +222,18 @@ def _backward(
     head: Head,
     layout: Layout,
     count: Any,
+    places: Array,
     labels: Array,
     factors: Array,
     hidden: Array,
     *weights: Array,
 ) -> list[Array]:
-    tiles = _Tiles(head, layout, count, hidden, weights)
+    tiles = _Tiles(head, layout, count, places, hidden, weights)
 
     def of_tile(first: Any, width: int, weights: tuple[Array, ...], results: Any) -> Any:
         def of_block(start: Any, size: int, sums: list[Array]) -> list[Array]:
-            ids, factor, block = (
-                tiles.rows.read(x, start, size) for x in (labels, factors, hidden)
-            )
-            block = backend.cast(block, tiles.operands)
+            ids, factor = (tiles.rows.read(x, start, size) for x in (labels, factors))
+            block = tiles.block(start, size)
             tile, slope = tiles.logits(block, weights, True)
             tile -= factor[:, 1:2]
             tile -= factor[:, 2:]

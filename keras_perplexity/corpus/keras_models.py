@@ -71,6 +71,7 @@ class KerasModel:
         self.positions = min(tables, default=None)
         table = getattr(getattr(model, "backbone", model), "token_embedding", None)
         self.input_vocabulary = getattr(table, "input_dim", None)
+        self.is_backbone = any(kind.__name__ == "Backbone" for kind in type(model).__mro__)
 
     def _fixed_shape(self) -> tuple[int | None, ...]:
         """The batch size and the length that the model demands."""
@@ -115,6 +116,9 @@ class KerasModel:
                 return np.indices(ids.shape)[1]
             case "vision_mask" | "audio_mask" | "segment_ids":
                 return np.zeros_like(ids)
+            case "pixel_values" if spec.shape[-1] is None:  # Gemma 4's patches.
+                backbone = getattr(self._model, "backbone", self._model)
+                return np.zeros((len(ids), 0, 1, 3 * backbone.vision_encoder.patch_size**2))
             case _ if name in _OTHER_MEDIA:
                 return np.zeros((len(ids), 0, *(n or 1 for n in spec.shape[2:])))
         if name.startswith(("encoder_", "decoder_")):

@@ -150,12 +150,13 @@ class LanguageModel:
 
         # Ids must be checked before the model sees them: on a GPU a bad one ends the process.
         known = declared or getattr(getattr(self._model, "config", None), "vocab_size", None)
-        known = known or predict(np.zeros((rows, self._length), "int32"))[0].shape[-1]
+        least = (rows, self._length) if backend.compiles_each_shape else (1, min(2, self._length))
+        known = known or predict(np.zeros(least, "int32"))[0].shape[-1]
         ids = checks.probe_ids(self._length, known)
         first = ids[:rows]
         output, hidden = predict(first)
         self.vocabulary_size = int(output.shape[-1])
-        if declared and self.head is None and 2 * self.vocabulary_size <= declared:
+        if self._keras and self._keras.is_backbone and self.head is None:
             raise ValueError(_FORGOTTEN_HEAD)
         checks.check(self.name, lambda x: predict(x)[0], ids, output, self._from_logits)
 
