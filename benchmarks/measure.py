@@ -78,7 +78,10 @@ def extra_memory(function, *args):
         return program and program(*args).compile().memory_analysis().temp_size_in_bytes / 2**20
     if BACKEND == "tensorflow":  # Its allocator reuses memory that the system sees as held.
         config, device = framework.config.experimental, "GPU:0" if ON_GPU else "CPU:0"
-        config.reset_memory_stats(device)
+        try:
+            config.reset_memory_stats(device)
+        except ValueError:  # On some CPUs it has no allocator of its own.
+            return _extra_resident(function, *args)
         before = config.get_memory_info(device)["current"]
         host = _extra_resident(function, *args) or 0
         return max(host, (config.get_memory_info(device)["peak"] - before) / 2**20)

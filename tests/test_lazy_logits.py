@@ -208,6 +208,18 @@ def test_a_function_that_was_traced_before_the_tape():
     assert_close(grad(function)(tensor(hidden)), expected, atol=1e-5)
 
 
+@only("tensorflow")
+def test_the_number_of_scored_rows_is_no_constant_of_the_compiled_program():
+    from keras_perplexity._kernels import tile_rows, tiles
+
+    labels, hidden, kernel, _ = map(tensor, problem())
+    rows, head = tile_rows.Rows(labels >= 0), tiles.Head(None, False, "float32")
+    arrays = rows.count, rows.places, rows.gather(labels), rows.grouped(hidden), kernel
+    program = framework.function(tiles._forward, jit_compile=True, autograph=False)
+    text = program.experimental_get_compiler_ir(head, rows.layout, True, True, *arrays)("hlo")
+    assert "entry_computation_layout={(s32[], " in text
+
+
 @only("jax")
 @pytest.mark.parametrize(("training", "mib"), [(False, 64), (True, 256)])
 def test_memory_of_a_compiled_step(training, mib):

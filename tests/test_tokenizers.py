@@ -52,6 +52,9 @@ def test_other_forms_of_tokenizer():
 
     padding = bpe()
     padding.enable_padding(length=99, pad_id=7)
+    saved_truncating = fast()
+    saved_truncating.backend_tokenizer.enable_truncation(8)
+    assert score(saved_truncating) == clean()
     assert score(bpe()) == score(padding.encode) == score(fast(model_max_length=8)) == clean()
     pieces = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_proto())
     assert score(pieces).tokens == sum(len(pieces.encode(text)) for text in TEXTS)

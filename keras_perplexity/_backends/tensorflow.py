@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record  # Nothing public says whether a tape is recording.
 
 from keras_perplexity._backends.base import Array, Backend, Function, make_xp
@@ -138,11 +139,12 @@ class TensorFlowBackend(Backend):
         return tf.gather(x, places, batch_dims=1)
 
     def slice(self, x: Array, axis: int, start: Any, size: int) -> Array:
+        # With `tf.slice`, XLA would compile anew for each count from which `start` follows.
         sizes = [size if i == axis else n for i, n in enumerate(x.shape)]
-        return tf.reshape(tf.slice(x, _corner(x, axis, start), sizes), sizes)
+        return tf.reshape(xla.dynamic_slice(x, _corner(x, axis, start), sizes), sizes)
 
     def update(self, x: Array, axis: int, start: Any, part: Array) -> Array:
-        return keras.ops.slice_update(x, _corner(x, axis, start), part)  # It needs XLA.
+        return xla.dynamic_update_slice(x, part, _corner(x, axis, start))
 
     def loop(self, count: Any, body: Function, state: Any) -> Any:
         return tf.while_loop(lambda i, _: i < count, lambda i, s: (i + 1, body(i, s)), (0, state))[

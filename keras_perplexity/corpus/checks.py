@@ -13,11 +13,12 @@ ROWS, LENGTH = 4, 6
 
 def probe_ids(length: int, vocabulary_size: int) -> np.ndarray:
     """A row, the same again, and two that differ from it from some position on."""
-    count, rng = min(vocabulary_size, 32), np.random.default_rng(0)
+    first = int(vocabulary_size > 2)  # A model may take 0 for padding, and mask it.
+    count, rng = min(vocabulary_size, 32) - first, np.random.default_rng(0)
     ids = np.tile(rng.permutation(max(count, length))[:length] % count, (ROWS, 1))
     for row, start in enumerate(_changes(length), 2):
         ids[row, start:] += rng.integers(1, max(count, 2), length - start)
-    return (ids % count).astype("int32")
+    return (first + ids % count).astype("int32")
 
 
 def _changes(length: int) -> tuple[int, int]:

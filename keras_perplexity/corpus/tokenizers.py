@@ -30,7 +30,7 @@ class Tokenizer:
 
     def __init__(self, given: Any, sample: str) -> None:
         self.start: int | None = None
-        self._never_truncates = given is str.encode or hasattr(given, "model_max_length")
+        self._never_truncates = given is str.encode or _is_transformers(given)
         self._encode = self._find_function(given)
         self._padding: tuple[int, int] | None = None  # Its id, and 1 if on the right, or else -1.
         self._prefix = self._suffix = self._word = None  # type: Any
@@ -110,8 +110,8 @@ class Tokenizer:
             if getattr(given, "add_start_token", False):
                 self.start = getattr(given.tokenizer, "start_token_id", None)
             given = given.tokenizer
-        if hasattr(given, "model_max_length"):  # transformers would warn of each long text.
-            return functools.partial(given, verbose=False)
+        if _is_transformers(given):  # It would warn of each long text.
+            return functools.partial(given, truncation=False, verbose=False)
         if not callable(given) and (isinstance(given, str) or not hasattr(given, "encode")):
             raise ValueError(f"`tokenizer` must turn a string into ids. Received: {given!r}")
         return given if callable(given) else given.encode
@@ -166,6 +166,11 @@ class Tokenizer:
         assert self._padding is not None
         pad, side = self._padding
         return _run(self._extended(self._word)[::side][len(self._ids(self._word)) :], pad)
+
+
+def _is_transformers(tokenizer: Any) -> bool:
+    own_call = callable(tokenizer) and getattr(type(tokenizer).__call__, "__module__", "")
+    return hasattr(tokenizer, "model_max_length") and str(own_call).startswith("transformers.")
 
 
 def _shared(a: np.ndarray, b: np.ndarray) -> int:
