@@ -98,8 +98,8 @@ class Scores(Source):
             one_row = self.map(lambda x: x[None])
             losses, wrong, _ = one_row.losses(route, labels[None], scored[None], dtype)
             return Computed(losses[0], wrong[0])
-        if not backend.is_tensor(labels) and route.in_numpy:
-            scores = to_numpy(scores)
+        if not backend.is_tensor(labels):
+            scores = to_numpy(scores) if route.in_numpy else backend.stop_gradient(scores)
         forward = functools.partial(_forward, route, from_logits, dtype)
         if backend.is_tensor(labels):
             backward = functools.partial(backend.run, _backward, from_logits)

@@ -217,8 +217,9 @@ def test_nothing_scored_gives_zero():
 
 
 @only("torch")
-def test_no_graph_is_kept():
-    labels, logits = batch()
+@pytest.mark.parametrize("vocabulary", [11, 5000, 200_000])  # One for each eager route.
+def test_no_graph_is_kept(vocabulary):
+    labels, logits = batch(vocabulary=vocabulary)
     logits, weights = tensor(logits).requires_grad_(), tensor(np.ones(3)).requires_grad_()
     metric = Perplexity(True)
     result = metric(labels, logits * 2, weights)
