@@ -77,9 +77,10 @@ def run(build, wrap, fit=BACKEND != "numpy", **options):
         **options,
     )
     data = {"x": X, "y": Y, "sample_weight": WEIGHTS, "batch_size": 4, "verbose": 0}
-    logs = runner.fit(**data, shuffle=False).history if fit else {}
-    if not (BACKEND == "torch" and options.get("jit_compile") is True):  # It takes long to compile.
-        logs |= {f"test {k}": v for k, v in runner.evaluate(**data, return_dict=True).items()}
+    if fit:
+        logs = runner.fit(**data, shuffle=False).history
+    else:
+        logs = runner.evaluate(**data, return_dict=True)
     return logs, [array(weight) for weight in model.weights]
 
 
@@ -87,7 +88,7 @@ def assert_equal_to_plain(build, route="tiles", tolerance=1e-5, **options):
     plain = run(build, lambda model: model, **options | {"jit_compile": "auto"})
     with _routes.using(route):
         fused = run(build, FusedHead, **options)
-    assert fused[0].keys() <= plain[0].keys()
+    assert fused[0].keys() == plain[0].keys()
     for name, value in fused[0].items():
         assert_close(value, plain[0][name], rtol=tolerance)
     for ours, theirs in zip(fused[1], plain[1], strict=True):
@@ -112,7 +113,7 @@ def test_other_heads(build):
 @pytest.mark.parametrize("route", ["tiles", "built_logits"])
 def test_accuracy_without_weights_and_with_ties(route):
     logs = assert_equal_to_plain(ties, route, fit=False, metrics=["accuracy"])
-    assert logs["test accuracy"] == pytest.approx((Y == 0).mean())
+    assert logs["accuracy"] == pytest.approx((Y == 0).mean())
 
 
 @has_reversible
@@ -125,7 +126,7 @@ def test_accuracy_without_weights_and_with_ties(route):
 )
 def test_reversible_embeddings(options, route):
     logs = assert_equal_to_plain(lambda: reversible(**options), route)
-    assert route is None or np.max(logs.get("accuracy", logs["test accuracy"])) > 0
+    assert route is None or np.max(logs["accuracy"]) > 0
 
 
 @trains
