@@ -78,7 +78,8 @@ def against_linear_cross_entropy():
 
 def rows():
     both = "evaluate", "fit"
-    yield from steps(both, 32, batches=2)
+    # TensorFlow takes a tenth of a second to start each call, which is no part of a step.
+    yield from steps(both, 32, batches=8 if BACKEND == "tensorflow" else 2)
     yield from steps(both, 768, masks=(0.0, 0.5))
     yield from steps(["fit"], 768, frozen=True)
     yield from steps(both, 64, classes=256, batches=20)

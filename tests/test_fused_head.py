@@ -103,9 +103,13 @@ def test_every_kind_of_step(options):
 
 
 @pytest.mark.parametrize(
-    "build", [with_lora, nested, lambda: dense(trainable=False, use_bias=False)]
+    "build",
+    [
+        with_lora,
+        pytest.param(nested, marks=pytest.mark.keras),
+        lambda: dense(trainable=False, use_bias=False),
+    ],
 )
-@pytest.mark.keras
 def test_other_heads(build):
     assert_equal_to_plain(build, None, **SEVERAL_STEPS)
 

@@ -53,7 +53,8 @@ def test_quickstart_from_the_wheel_and_from_git(folder):
     pip = sys.executable, "-m", "pip", "--python", python
     # The build of torch that is already here, rather than gigabytes of another.
     pin = [f"torch=={metadata.version('torch').split('+')[0]}"] if BACKEND == "torch" else []
-    for origin in (wheel.as_uri(), f"git+{source.as_uri()}"):
+    # Installing from git does not depend on the backend, so the quickest one stands for all.
+    for origin in [wheel.as_uri(), f"git+{source.as_uri()}"][: 2 if BACKEND == "jax" else 1]:
         call(*pip, "install", "--no-compile", f"keras-perplexity[{BACKEND}] @ {origin}", *pin)
         assert call(python, "-c", PRESENT).split() == [BACKEND]
         output = call(python, source / "examples" / "quickstart.py")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from keras_perplexity._arrays import dtype_name, to_numpy
-from keras_perplexity._backends import Array
+from keras_perplexity._backends import Array, backend
 from keras_perplexity._faults import NOT_LOGITS
 
 ROWS, LENGTH = 4, 6
@@ -39,7 +39,11 @@ def check(
         np.resize(ids[i : i + rows], (rows, ids.shape[1])) for i in range(rows, len(ids), rows)
     ]
     outputs = np.concatenate([first, *(_sample(predict(x)) for x in parts)])[: len(ids)]
-    again = _sample(predict(ids[:rows]))
+    # One row is cheaper to repeat, but it may compile, and may round otherwise alone.
+    again = _sample(predict(ids[: rows if backend.compiles_each_shape else 1]))
+    if len(again) < rows and _distance(first[:1], again).max() > 2e-5:
+        again = _sample(predict(ids[:rows]))
+    first = first[: len(again)]
     # On a GPU, sums in another order move a 16-bit model by up to a few percent.
     if np.median(_distance(first, again).max(0)) > (0.05 if is_16_bits(output) else 0.01):
         raise ValueError(

@@ -80,6 +80,7 @@ class Scorer:
             if len(scores) > 1:
                 figures += list(divergence.compare_rows(scores[0], scores[1], self._from_logits))
             result[1:, real] = np.array(figures)[:, : len(real)]
+            del scores  # Or they would live on while the next block's are built.
 
     def _losses(
         self,
