@@ -185,7 +185,11 @@ def test_progress_bar_shows_the_running_figure(capsys):
         ([[], IDS], {"from_logits": False, "head": lambda x: x}, "Document 1: .*from_logits"),
         (IDS, {"model": lambda x: causal(x)[:, -1]}, r"`model` must return.*\([14], 13\)"),
         (IDS, {"model": lambda x: (causal(x),)}, "Received: a tuple"),
-        (IDS, {"model": lambda x: np.ones((*x.shape, 10 + len(x)))}, "had 14 classes"),
+        (
+            IDS,
+            {"model": lambda x: np.ones((*x.shape, 10 + (x.shape[1] > 6))), "context_length": 8},
+            "had 10 classes",
+        ),
         (IDS, {"head": lambda x: x[None]}, "`head` must return"),
     ],
 )
