@@ -169,8 +169,9 @@ class Tokenizer:
 
 
 def _is_transformers(tokenizer: Any) -> bool:
-    own_call = callable(tokenizer) and getattr(type(tokenizer).__call__, "__module__", "")
-    return hasattr(tokenizer, "model_max_length") and str(own_call).startswith("transformers.")
+    if not (callable(tokenizer) and hasattr(tokenizer, "model_max_length")):
+        return False
+    return type(tokenizer).__call__.__module__.startswith("transformers.")
 
 
 def _shared(a: np.ndarray, b: np.ndarray) -> int:
