@@ -5,7 +5,7 @@ import oracle
 import pytest
 from helpers import assert_close, batch, only, python
 
-from keras_perplexity import token_nll
+from keras_perplexity import _routes, token_nll
 from keras_perplexity._kernels import numba
 
 
@@ -30,11 +30,19 @@ def test_every_16_bit_value_is_widened_exactly(dtype, width):
 @only("numpy")
 @pytest.mark.parametrize("width", [1, 128])
 def test_exp_over_its_whole_range(width):
-    x = np.float32([*np.linspace(-87, 87, 100_001), 0, -89, -3e38, -np.inf, 89, np.inf, np.nan])
+    x = np.float32([*np.linspace(-87, 87, 100_001), 0, -89, -3e38, -np.inf, 89, 3e38, np.inf])
     scores = np.pad(x[:, None], [(0, 0), (0, width - 1)], constant_values=-np.inf)
     result, inside = totals(scores, True), np.float64(x[:-7])
     assert (abs(result[:-7] / np.exp(inside) - 1) < 2.5e-7 + 8e-8 * abs(inside)).all()
-    np.testing.assert_array_equal(result[-7:], [1, 0, 0, 0, 2.0**127, 2.0**127, np.nan])
+    assert_close(result[-7:], [1, 0, 0, 0, *[np.exp(88.0)] * 3])
+
+
+@pytest.mark.parametrize("bits", [0x7FC00000, 0xFFC00000, 0x7F800001, 0xFFFFFFFF])
+def test_a_nan_of_either_sign_gives_nan(bits):
+    logits = np.zeros((2, 128), "float32")
+    logits.view("uint32")[0, 5] = bits
+    with _routes.using("numba"):
+        assert_close(token_nll([0, 0], logits, True), [np.nan, np.log(128)])
 
 
 @only("numpy")

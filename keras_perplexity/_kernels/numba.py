@@ -22,25 +22,25 @@ if numba.config.DISABLE_JIT:
 _RUN = 2048  # Values added in float32, before they join a float64 total.
 _TASK = 2**20  # Values that a thread takes at a time.
 
-# `2**f` for `|f| <= 1/2` is `1 + f * (C1 + f * (C2 + ...))`, to a relative 1e-7 (minimax).
-_C1, _C2, _C3, _C4, _C5 = map(
-    np.float32, (0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)
-)
+# `exp(f)` for `|f| <= log(2) / 2` is `1 + f * (C1 + f * (C2 + ...))`, to a relative 1e-7 (minimax).
+_C1, _C2, _C3, _C4, _C5 = np.float32([0.99999974, 0.49999149, 0.16667636, 0.04189793, 0.00829031])
 # Adding this rounds a float32 to a whole `n`, and leaves the exponent of `2**n` in its low bits.
 _ROUNDER = np.float32(1.5 * 2**23 + 127)
-_LOG2_E, _LIMIT = np.float32(math.log2(math.e)), np.float32(127)
+_LOG2_E, _LOG_2, _LIMIT = np.float32([1 / math.log(2), math.log(2), 88])
+_LIMIT_BITS = _LIMIT.view(np.int32)
 
 _helper = numba.njit(fastmath={"contract"}, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 @_helper
 def _exp(x: Any, shift: Any) -> Any:
-    """`exp(x - shift)`, but at most 2**127. NaN stays NaN."""
-    power = (x - shift) * _LOG2_E
-    power = -_LIMIT if power < -_LIMIT else power
-    power = _LIMIT if power > _LIMIT else power
-    rounded = power + _ROUNDER
-    f = power - (rounded - _ROUNDER)
+    """`exp(x - shift)`, but at most `exp(88)`. NaN gives NaN or that, and so a second pass."""
+    x = x - shift
+    x = -_LIMIT if x < -_LIMIT else x
+    # A second comparison of floats would turn both into slow blends. Bits compare as well.
+    x = np.int32(min(np.float32(x).view(np.int32), _LIMIT_BITS)).view(np.float32)
+    rounded = x * _LOG2_E + _ROUNDER
+    f = x - (rounded - _ROUNDER) * _LOG_2
     whole = np.uint32(np.float32(rounded).view(np.uint32) << 23).view(np.float32)
     return whole * (np.float32(1) + f * (_C1 + f * (_C2 + f * (_C3 + f * (_C4 + f * _C5)))))
 
