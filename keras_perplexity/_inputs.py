@@ -32,7 +32,8 @@ class Batch(NamedTuple):
 
     def map(self, function: Callable[[Array], Array]) -> "Batch":
         others = (None if x is None else function(x) for x in self[2:])
-        return Batch(function(self.labels), self.source.map(function), *others)
+        source = self.source.holding(*map(function, self.source.arrays))
+        return Batch(function(self.labels), source, *others)
 
 
 def read_batch(
@@ -40,14 +41,14 @@ def read_batch(
 ) -> Batch:
     mask = _keras.mask_of(y_pred)  # First, as any operation on `y_pred` drops it.
     if isinstance(y_pred, LazyLogits):
-        y_pred = Projection.read(y_pred)
-    if isinstance(y_pred, Source):
-        source, mask = y_pred, y_pred.mask
+        source: Source = Projection.read(y_pred)
+    elif isinstance(y_pred, Source):
+        source = y_pred
     elif isinstance(y_pred, list | tuple) and not y_pred:  # It cannot show its other axes.
         width = 1 if token_bytes is None else len(token_bytes)
-        source = Scores((np.zeros((0, width), "float32"),), from_logits, True)
+        source = Scores((np.zeros((0, width), "float32"),), mask, from_logits)
     else:
-        source = Scores((read_scores(y_pred, from_logits),), from_logits, True)
+        source = Scores((read_scores(y_pred, from_logits),), mask, from_logits)
     labels = _read_labels(y_true, source)
     if token_bytes is not None and source.shape[-1] not in (None, token_bytes.shape[0]):
         raise ValueError(
@@ -56,7 +57,7 @@ def read_batch(
             "to classes that only pad the vocabulary."
         )
     weights = _read_weights(sample_weight, "`sample_weight`", labels)
-    mask = _read_weights(mask, "The Keras mask of `y_pred`", labels)
+    mask = _read_weights(source.mask, "The Keras mask of `y_pred`", labels)
     return Batch(labels, source, weights, mask, token_bytes)
 
 
@@ -69,7 +70,7 @@ def to_tensors(batch: Batch, dtype: str) -> Batch:
     labels, weights = batch.labels, batch.weights
     return Batch(
         labels if backend.is_tensor(labels) and not is_float(labels) else to_ids(labels),
-        type(batch.source)((home, *batch.source.arrays[1:]), *batch.source.constants),
+        batch.source.holding(home, *batch.source.arrays[1:]),
         None if weights is None else cast(weights, dtype),
         *batch[3:],
     ).map(lambda x: backend.to_tensor(x, home))

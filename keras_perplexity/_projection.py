@@ -1,5 +1,6 @@
 """The source of losses behind `LazyLogits`: its shapes, and its gradient's wiring."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -15,11 +16,16 @@ from keras_perplexity.lazy_logits import LazyLogits
 xp = backend.xp
 
 
+@dataclasses.dataclass(eq=False)
 class Projection(Source):
-    """`Projection((hidden, kernel, *bias), soft_cap, transposed, top)`.
+    """Its arrays are the hidden states, the kernel and any bias."""
 
-    With `top`, it also finds whether each label has the largest logit.
-    """
+    soft_cap: float | None
+    transposed: bool
+    top: bool
+    """Whether to find too if each label has the largest logit."""
+
+    in_numpy = False
 
     @classmethod
     def read(cls, given: LazyLogits, top: bool = False) -> "Projection":
@@ -45,13 +51,11 @@ class Projection(Source):
         if hidden[-1] is None:
             arrays[0] = xp.reshape(arrays[0], (*backend.shape(arrays[0])[:-1], width))
         cap = given.soft_cap and float(given.soft_cap)
-        source = cls(tuple(arrays), cap, bool(given.transposed), top)
-        source.mask = mask
-        return source
+        return cls(tuple(arrays), mask, cap, bool(given.transposed), top)
 
     def sizes(self, shape_of: Callable[[Array], tuple[Any, ...]]) -> tuple[Any, ...]:
         hidden, kernel = self.arrays[:2]
-        return (*shape_of(hidden)[:-1], kernel.shape[0 if self.constants[1] else 1])
+        return (*shape_of(hidden)[:-1], kernel.shape[0 if self.transposed else 1])
 
     def plan(self, dtype: str, traced: bool) -> tuple[Any, bool]:
         facts, shape = _routes.facts_of(self.arrays[0], True, dtype, traced), self.shape
@@ -60,8 +64,7 @@ class Projection(Source):
         return _routes.choose(facts._replace(lazy=True)), False
 
     def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> Computed:
-        soft_cap, transposed, top = self.constants
-        head = Head(soft_cap, transposed, dtype)
+        head, top = Head(self.soft_cap, self.transposed, dtype), self.top
         if route.kernel is None:
             return self._through_logits(head, labels, scored)
         forward = functools.partial(_routes.function(route.kernel), head, top)
@@ -72,10 +75,10 @@ class Projection(Source):
     def _through_logits(self, head: Head, labels: Array, scored: Array) -> Computed:
         hidden, *weights = self.arrays
         logits = build(head, xp.where(scored[..., None], hidden, 0), *weights)
-        source = Scores((logits,), True, False)
+        source = Scores((logits,), None, built_here=True)
         route, _ = source.plan(head.dtype, traced=not backend.is_concrete(logits))
         computed = source.losses(route, labels, scored, head.dtype)
-        if not self.constants[2]:
+        if not self.top:
             return computed
         is_top = backend.cast(xp.argmax(logits, -1), "int32") == labels
         return computed._replace(top=backend.cast(scored & is_top, head.dtype))

@@ -1,17 +1,16 @@
 """Sources of a loss for each token. Each says its shape, vocabulary, dtype and device."""
 
+import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_perplexity import _routes
-from keras_perplexity._arrays import beside, cast, dtype_name, namespace, take, to_numpy
+from keras_perplexity._arrays import beside, cast, namespace, to_numpy
 from keras_perplexity._backends import Array, backend
-
-_EPSILON = {"bfloat16": 2**-7, "float16": 2**-10}
+from keras_perplexity._probabilities import are_probabilities
 
 
 class Computed(NamedTuple):
@@ -23,23 +22,27 @@ class Computed(NamedTuple):
     """1 where the label has the largest score, if the source was asked."""
 
 
+@dataclasses.dataclass(eq=False)
 class Source:
-    """Arrays, and the constants that say what they mean. The first array gives the device."""
+    """Arrays, of which the first gives the device. Subclasses add the constants that they need."""
 
-    from_logits = True
-    mask: Array = None
-    """The Keras mask, for a source that is passed as `y_pred`."""
-
-    def __init__(self, arrays: tuple[Array, ...], *constants: Any) -> None:
-        self.arrays, self.constants = arrays, constants
+    arrays: tuple[Array, ...]
+    mask: Array
+    """The Keras mask. `read_batch` moves it to the batch, so a compiler need not keep it."""
 
     def __init_subclass__(cls) -> None:
         backend.register(
-            cls, lambda s: (s.arrays, s.constants), lambda c, arrays: cls(tuple(arrays), *c)
+            cls,
+            lambda source: (source.arrays, tuple(vars(source).values())[2:]),
+            lambda constants, arrays: cls(tuple(arrays), None, *constants),
         )
 
-    def map(self, function: Callable[[Array], Array]) -> "Source":
-        return type(self)(tuple(function(x) for x in self.arrays), *self.constants)
+    def holding(self, *arrays: Array) -> "Source":
+        return type(self)(**{**vars(self), "arrays": arrays})
+
+    from_logits = True
+    in_numpy = True
+    """Whether `losses` can work with labels that are no tensor."""
 
     @property
     def dtype(self) -> Any:
@@ -51,42 +54,42 @@ class Source:
         return self.sizes(lambda x: tuple(x.shape))
 
     def sizes(self, shape_of: Callable[[Array], tuple[Any, ...]]) -> tuple[Any, ...]:
-        raise NotImplementedError
+        return shape_of(self.arrays[0])
 
     def plan(self, dtype: str, traced: bool) -> tuple[Any, bool]:
         """Return the route for `losses`, and whether the steps around it may run in NumPy."""
-        return None, False
+        raise NotImplementedError
 
     def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> Computed:
         """Labels are valid, and the results are the same kind of array as they are."""
         raise NotImplementedError
 
 
+@dataclasses.dataclass(eq=False)
 class Losses(Source):
-    """`Losses((losses,), vocabulary)`: already computed, for these same labels."""
+    """Losses that are already computed, for these same labels."""
+
+    vocabulary: int
 
     def sizes(self, shape_of: Callable[[Array], tuple[Any, ...]]) -> tuple[Any, ...]:
-        return (*shape_of(self.arrays[0]), self.constants[0])
+        return (*shape_of(self.arrays[0]), self.vocabulary)
 
     def plan(self, dtype: str, traced: bool) -> tuple[Any, bool]:
         x = self.arrays[0]
         return None, not traced and (not backend.is_tensor(x) or backend.device(x) == "cpu")
 
     def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> Computed:
-        xp = namespace(labels)
         losses = cast(beside(self.arrays[0], labels), dtype)
-        return Computed(xp.where(scored, losses, 0), scored & False)
+        return Computed(namespace(labels).where(scored, losses, 0), scored & False)
 
 
+@dataclasses.dataclass(eq=False)
 class Scores(Source):
-    """`Scores((scores,), from_logits, given)`: logits or probabilities, given or built here."""
+    """Logits or probabilities."""
 
-    @property
-    def from_logits(self) -> bool:  # type: ignore[override]
-        return self.constants[0]
-
-    def sizes(self, shape_of: Callable[[Array], tuple[Any, ...]]) -> tuple[Any, ...]:
-        return shape_of(self.arrays[0])
+    from_logits: bool = True
+    built_here: bool = False
+    """If so, they are sure to be logits."""
 
     def plan(self, dtype: str, traced: bool) -> tuple[Any, bool]:
         facts = _routes.facts_of(self.arrays[0], self.from_logits, dtype, traced)
@@ -95,20 +98,18 @@ class Scores(Source):
     def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> Computed:
         (scores,), from_logits = self.arrays, self.from_logits
         if not tuple(labels.shape):
-            one_row = self.map(lambda x: x[None])
-            losses, wrong, _ = one_row.losses(route, labels[None], scored[None], dtype)
-            return Computed(losses[0], wrong[0])
-        if not backend.is_tensor(labels):
-            scores = to_numpy(scores) if route.in_numpy else backend.stop_gradient(scores)
+            one_row = self.holding(scores[None]).losses(route, labels[None], scored[None], dtype)
+            return Computed(one_row.losses[0], one_row.wrong_kind[0])
         forward = functools.partial(_forward, route, from_logits, dtype)
         if backend.is_tensor(labels):
             backward = functools.partial(backend.run, _backward, from_logits)
             results = backend.with_gradient(forward, backward, scores, labels, scored)
         else:
+            scores = to_numpy(scores) if route.in_numpy else backend.stop_gradient(scores)
             results = forward(scores, labels, scored)
         if not from_logits:
             return Computed(results[0], results[2] < 0)
-        suspect = self.constants[1] and _are_probabilities(backend.stop_gradient(scores), scored)
+        suspect = not self.built_here and are_probabilities(backend.stop_gradient(scores), scored)
         return Computed(results[0], scored & suspect)
 
 
@@ -141,36 +142,3 @@ def _backward(
     else:
         factors = upstream[1] - of_loss / results[1], total, of_loss / total + upstream[2]
     return _routes.gradient(scores, labels, scored, factors, from_logits)
-
-
-def _are_probabilities(logits: Array, scored: Array) -> Array:
-    """Whether the first and the last scored row are distributions, and so not logits.
-
-    With few classes, or only zeros and one other value (one-hot), they could well be both.
-    """
-    *shape, width = backend.shape(logits)
-    if 0 in tuple(logits.shape) or (logits.shape[-1] or 8) < 8:
-        return False
-    xp = namespace(scored)
-    if xp is np:
-        first = int(scored.argmax())
-        start = to_numpy(logits[(*_unravel(first, shape), slice(8))]).tolist()
-        if min(start) < 0 or sum(start) > 1.1:  # Nearly all logits end here.
-            return False
-        ends = np.array([first, scored.size - 1 - scored.ravel()[::-1].argmax()])
-    else:
-        flat, count = xp.reshape(scored, (-1,)), math.prod(shape)
-        places = backend.arange(count, scored)
-        # Unscored rows give 0 either way. A batch without tokens, of unknown size, has no ends.
-        first = count - 1 - xp.amax(xp.where(flat, count - 1 - places, 0))
-        ends = xp.stack([first, xp.amax(xp.where(flat, places, 0))])[:count]
-    rows = cast(beside(take(logits, *_unravel(ends, shape)), scored), "float32")
-    # What a softmax may be off by: the rounding of its type, and that of a long float32 sum.
-    tolerance = _EPSILON.get(dtype_name(logits), 0) + 1e-6 * math.sqrt(logits.shape[-1] or 2**16)
-    sums = xp.sum(xp.where(rows < 0, math.inf, rows), axis=-1)
-    graded = xp.any((rows > 0) & (rows < xp.amax(rows, axis=-1, keepdims=True)))
-    return (width >= 8) & graded & xp.all(xp.abs(sums - 1) <= tolerance)
-
-
-def _unravel(place: Any, shape: list[Any]) -> list[Any]:
-    return [place // math.prod(shape[i + 1 :]) % n for i, n in enumerate(shape)]

@@ -19,7 +19,6 @@ from keras_perplexity._arrays import (
 )
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._inputs import Batch
-from keras_perplexity._projection import Projection
 from keras_perplexity._sources import Computed
 
 
@@ -75,7 +74,7 @@ def summarize(summary: Summary, options: Options, batch: Batch, *extra: Array) -
     arrays = batch.arrays()
     traced = not all(map(backend.is_concrete, arrays))
     tracked = options.differentiable and any(map(backend.tracks_gradient, arrays))
-    needs_tensors = traced or tracked or isinstance(batch.source, Projection)
+    needs_tensors = traced or tracked or not batch.source.in_numpy
     moved = _inputs.to_tensors(batch, options.dtype) if needs_tensors else batch
     dtype = "float64" if dtype_name(moved.source) == "float64" else options.dtype
     route, on_host = moved.source.plan(dtype, traced)

@@ -132,9 +132,7 @@ class FusedHead(keras.Model):
         return self.get_metrics_result()
 
     def _losses_of(self, scored: dict[str, Array]) -> Losses:
-        losses = Losses((scored["token_losses"],), self._split.vocabulary_size)
-        losses.mask = scored.get("mask")
-        return losses
+        return Losses((scored["token_losses"],), scored.get("mask"), self._split.vocabulary_size)
 
     def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         _refuse_text(x, kwargs.get("validation_data"))

@@ -94,8 +94,7 @@ class TokenCrossentropy(keras.losses.Loss):
             if not _one_for_each_token(tuple(losses.shape), tuple(y_true.shape), shape):
                 reduce = _Reduce(self.name, self.reduction, self._precision)
                 return reduce(losses, losses, sample_weight)
-            source = Losses((losses,), shape[-1] or 2**31 - 1)
-            source.mask = mask
+            source = Losses((losses,), mask, shape[-1] or 2**31 - 1)
             batch = read_batch(y_true, source, sample_weight, True)
         if self.reduction in (None, "none"):
             return self._run(_each, batch)[0]

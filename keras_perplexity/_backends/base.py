@@ -101,7 +101,8 @@ class Backend:
         return x
 
     def cond(self, condition: Array, then: Function, otherwise: Function) -> Any:
-        return then() if condition else otherwise()
+        """Both branches run where a choice would wait for a device, or end a traced graph."""
+        return self.xp.where(condition, then(), otherwise())
 
     def mean_over_replicas(self, total: Array, count: Array) -> Array:
         """`total / count` over all replicas, scaled as Keras expects of a mean loss."""

@@ -15,8 +15,7 @@ from keras_perplexity._kernels.threads import share
 Index = tuple[Any, ...]
 
 # NumPy's block fits one core's cache. torch spreads each operation over the cores itself.
-_NUMPY_BLOCK, _TORCH_BLOCK = 2**18, 2**21
-_BUFFER_VALUES = 2**22  # For all threads together.
+_NUMPY_BLOCK, _BUFFER_VALUES = 2**18, 2**22  # The latter for all threads together.
 
 
 def row_sums(
@@ -97,7 +96,7 @@ def _cover(scored: np.ndarray, width: int, size: int) -> list[Index]:
 def _sweep(visit: Callable[..., None], scores: Array, scored: np.ndarray, dtype: Any) -> None:
     """Call `visit(index, block, buffer)` on blocks of `dtype` whose rows are dense."""
     library, width = _library(scores), scores.shape[-1]
-    size = _NUMPY_BLOCK if library is np else _TORCH_BLOCK
+    size = _NUMPY_BLOCK if library is np else _BUFFER_VALUES
     capacity = min(max(size, width), scored.size * width)
     # Along a strided axis NumPy adds term by term, which loses small terms after a large one.
     must_copy = scores.dtype != dtype or not has_dense_rows(scores)
