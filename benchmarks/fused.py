@@ -46,7 +46,7 @@ def steps(methods, width, classes=50_257, shape=(8, 256), masks=(0.0,), batches=
                 calls["product"] = functools.partial(product, *map(keras.random.normal, sizes))
             notes = [f"{masked:.0%} masked"] * bool(masked) + list(options)
             work = ", ".join([method, "x".join(map(str, (*shape, width, classes))), *notes])
-            yield {"work": work, "ms": {k: t / batches for k, t in race(calls, rounds=2).items()}}
+            yield {"work": work, "ms": {k: t / batches for k, t in race(calls, rounds=3).items()}}
 
 
 def memory():

@@ -110,10 +110,12 @@ def _backward(
     upstream = xp.where(scored, upstream, 0)
     gradients = [None] * len(arrays)
     if needed[0]:
-        if len(results) == 3 + top:  # TensorFlow cannot always tell in time that this is coming.
+        if len(results) == 3 + top:  # They were not foreseen, or an earlier call used them up.
             results = _routes.function(route.kernel)(head, top, True, labels, scored, *arrays)
-        gradients[0] = cast(upstream[..., None] * results[-1], dtype_name(arrays[0]))
+        slopes = results[-1]
+        slopes *= upstream[..., None]  # In place where the framework can: it grows with the batch.
+        gradients[0] = cast(slopes, dtype_name(arrays[0]))
     if any(needed[1:]):
-        factors = xp.stack([upstream, results[1], results[2]], -1)
+        factors = xp.stack([upstream, xp.expm1(-results[0]), *results[1:3]], -1)
         gradients[1:] = _routes.function(route.gradient)(head, labels, scored, factors, *arrays)
     return gradients

@@ -165,6 +165,33 @@ def test_extreme_logits():
     assert_close(losses, oracle.nll(labels, kernel), atol=1e-7)
 
 
+@trains
+def test_a_confident_prediction_keeps_its_digits():
+    labels, hidden, kernel, bias = problem()
+    labels[:], bias[7] = 7, 40
+    loss = TokenCrossentropy(reduction="sum")
+    with _routes.using("tiles"):
+        value, (*_, of_bias) = value_and_gradients(
+            "eager", lambda *args: loss(labels, LazyLogits(*args)), [hidden, kernel, bias]
+        )
+    logits = logits_of(hidden, kernel, bias)
+    others = np.delete(np.exp(logits - logits[..., 7:8]), 7, -1).sum()
+    assert others < 1e-6
+    assert_close([array(value), -array(of_bias)[7]], [others, others], rtol=1e-4)
+
+
+@only("torch")
+def test_a_retained_graph_gives_its_gradient_again():
+    labels, hidden, kernel, _ = problem()
+    leaf = tensor(hidden).requires_grad_()
+    with _routes.using("tiles"):
+        value = TokenCrossentropy()(labels, LazyLogits(leaf, kernel))
+    results = [framework.autograd.grad(n * value, leaf, retain_graph=True)[0] for n in (1, 2, 3)]
+    expected = oracle.gradient(labels, logits_of(hidden, kernel), 1 / labels.size) @ kernel.T
+    for n, result in enumerate(results, 1):
+        assert_close(result, n * expected, atol=1e-6)
+
+
 def test_the_keras_mask_of_the_hidden_states_applies():
     labels, _, kernel, _ = problem()
     hidden = keras.layers.Embedding(3, 6, mask_zero=True)(labels % 3)
@@ -212,21 +239,22 @@ def test_a_function_that_was_traced_before_the_tape():
 def test_the_number_of_scored_rows_is_no_constant_of_the_compiled_program():
     from keras_perplexity._kernels import tile_rows, tiles
 
-    labels, hidden, kernel, _ = map(tensor, problem())
-    rows, head = tile_rows.Rows(labels >= 0), tiles.Head(None, False, "float32")
-    arrays = rows.count, rows.places, rows.gather(labels), rows.grouped(hidden), kernel
-    program = framework.function(tiles._forward, jit_compile=True, autograph=False)
-    text = program.experimental_get_compiler_ir(head, rows.layout, True, True, *arrays)("hlo")
-    assert "entry_computation_layout={(s32[], " in text
+    labels, hidden, kernel, _ = map(tensor, problem((1, 1024)))
+    rows, head = tile_rows.Rows.of(labels >= 0), tiles.Head(None, False, "float32")
+    arguments = head, tiles._CPU, rows, labels, hidden[..., :4], hidden, kernel
+    program = framework.function(tiles._backward, jit_compile=True, autograph=False)
+    text = program.experimental_get_compiler_ir(*arguments)("hlo")
+    assert "entry_computation_layout={(s32[1,1024]{1,0}, s32[1]{0}, " in text
 
 
 @only("jax")
-@pytest.mark.parametrize(("training", "mib"), [(False, 64), (True, 256)])
+@pytest.mark.parametrize(("training", "mib"), [(False, 32), (True, 512 + 32)])
 def test_memory_of_a_compiled_step(training, mib):
+    """The hidden states take 512 MiB. Training keeps one such array, for their gradient."""
     spec, loss = framework.ShapeDtypeStruct, TokenCrossentropy()
-    lazy = LazyLogits(spec((8, 1024, 256), "float32"), spec((256, 262_144), "float32"))
+    lazy = LazyLogits(spec((32, 4096, 1024), "float32"), spec((1024, 262_144), "float32"))
     step = framework.jit(framework.grad(loss, 1) if training else loss)
-    memory = step.lower(spec((8, 1024), "int32"), lazy).compile().memory_analysis()
+    memory = step.lower(spec((32, 4096), "int32"), lazy).compile().memory_analysis()
     assert memory.temp_size_in_bytes < mib * 2**20
 
 

@@ -19,7 +19,7 @@ Function: TypeAlias = Callable[..., Any]
 
 XP = (
     *("abs", "all", "amax", "any", "argmax", "argsort", "bool", "broadcast_to", "clip"),
-    *("concatenate", "exp", "expm1", "floor", "isfinite", "log", "maximum", "ones_like"),
+    *("concatenate", "exp", "expm1", "floor", "isfinite", "log", "log1p", "maximum", "ones_like"),
     *("reshape", "squeeze", "stack", "sum", "tanh", "where", "zeros_like"),
 )
 """All that `xp` offers. Each has its NumPy name and meaning."""
@@ -121,6 +121,10 @@ class Backend:
         """The product of two matrices of one dtype, as `dtype`."""
         return self.cast((a.T if transpose_a else a) @ (b.T if transpose_b else b), dtype)
 
+    def add_product(self, x: Array, *product: Any) -> Array:
+        """`x + matmul(*product)`, in place where the framework can and `x` is no single row."""
+        return x + self.matmul(*product)
+
     def exp_in_place(self, x: Array) -> Array:
         """The result must be used: some frameworks' tensors cannot change."""
         return self.xp.exp(x)
@@ -136,12 +140,17 @@ class Backend:
         """Index the second axis, separately for each index of the first."""
         return x[0][places[0]][None]  # Only JAX has several.
 
-    def put(self, x: Array, columns: Array, values: Array) -> Array:
-        """Set one value in each row of a matrix, in place where the framework can."""
+    def add_rows(self, x: Array, places: Array, rows: Array) -> Array:
+        """Add to what `take_rows` reads, in place where the framework can."""
+        x[0][places[0]] += rows[0]
+        return x
+
+    def put(self, x: Array, columns: Array, chosen: Array, values: Array) -> Array:
+        """Set one value in each chosen row of a matrix, in place where the framework can."""
         if self.compiles_each_shape:
-            chosen = self.arange(x.shape[1], x)[None] == columns[:, None]
-            return self.xp.where(chosen, values[:, None], x)
-        x[self.arange(len(x), x), columns] = values
+            there = self.arange(x.shape[1], x)[None] == self.xp.where(chosen, columns, -1)[:, None]
+            return self.xp.where(there, values[:, None], x)
+        x[self.arange(len(x), x), columns] = self.xp.where(chosen, values, self.pick(x, columns))
         return x
 
     def slice(self, x: Array, axis: int, start: Any, size: int) -> Array:
@@ -180,7 +189,8 @@ class Backend:
         """Return `ys = forward(ahead, *fixed, *inputs)`, of which the first has gradients.
 
         They are `backward(needed, upstream, ys, *fixed, *inputs)`, with a flag in `needed` for
-        each input. `ahead` says whether the first input's is expected to be asked for.
+        each input. `ahead` says whether the first input's is expected to be asked for. If so,
+        `ys` ends in one more array. `backward` may overwrite that, and must manage without it.
         """
         return forward(False, *fixed, *inputs)
 

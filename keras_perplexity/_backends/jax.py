@@ -80,6 +80,9 @@ class JaxBackend(Backend):
     def take_rows(self, x: Array, places: Array) -> Array:
         return jax.vmap(lambda rows, i: rows[i])(x, places)
 
+    def add_rows(self, x: Array, places: Array, rows: Array) -> Array:
+        return jax.vmap(lambda x, i, rows: x.at[i].add(rows))(x, places, rows)
+
     def slice(self, x: Array, axis: int, start: Any, size: int) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, start, size, axis)
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record  # Nothing public says whether a tape is recording.
@@ -53,6 +54,7 @@ class TensorFlowBackend(Backend):
         expm1=tf.math.expm1,
         isfinite=tf.math.is_finite,
         log=tf.math.log,
+        log1p=tf.math.log1p,
         sum=tf.reduce_sum,
         where=_where,
     )
@@ -124,7 +126,7 @@ class TensorFlowBackend(Backend):
         return super().mean_over_replicas(total, count)
 
     def full(self, shape: tuple[Any, ...], value: float, like: Array) -> Array:
-        return tf.fill(tuple(shape), tf.constant(value, like.dtype))
+        return tf.fill(tuple(shape), tf.cast(np.float64(value), like.dtype))
 
     def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
         return tf.cast(tf.matmul(a, b, transpose_a, transpose_b), dtype)
@@ -138,6 +140,9 @@ class TensorFlowBackend(Backend):
     def take_rows(self, x: Array, places: Array) -> Array:
         return tf.gather(x, places, batch_dims=1)
 
+    def add_rows(self, x: Array, places: Array, rows: Array) -> Array:
+        return tf.tensor_scatter_nd_add(x, tf.stack([0 * places, places], -1), rows)
+
     def slice(self, x: Array, axis: int, start: Any, size: int) -> Array:
         # With `tf.slice`, XLA would compile anew for each count from which `start` follows.
         sizes = [size if i == axis else n for i, n in enumerate(x.shape)]
@@ -147,9 +152,10 @@ class TensorFlowBackend(Backend):
         return xla.dynamic_update_slice(x, part, _corner(x, axis, start))
 
     def loop(self, count: Any, body: Function, state: Any) -> Any:
-        return tf.while_loop(lambda i, _: i < count, lambda i, s: (i + 1, body(i, s)), (0, state))[
-            1
-        ]
+        def step(i: Array, state: Any) -> Any:
+            return i + 1, body(i, state)
+
+        return tf.while_loop(lambda i, _: i < count, step, (0, state), parallel_iterations=1)[1]
 
     def tracks_gradient(self, x: Array) -> bool:
         return self.is_tensor(x) and x.dtype.is_floating and record.could_possibly_record()

@@ -32,7 +32,7 @@ class _WithGradients(torch.autograd.Function):
     def forward(ctx: Any, forward: Function, backward: Function, count: int, *args: Array) -> Any:
         ys = forward(*args)
         ctx.save_for_backward(*ys, *args)
-        ctx.gradients, ctx.results, ctx.inputs = backward, len(ys), count
+        ctx.gradients, ctx.results, ctx.inputs, ctx.spent = backward, len(ys), count, False
         ctx.mark_non_differentiable(*ys[1:])
         ctx.set_materialize_grads(False)
         return tuple(ys)
@@ -42,7 +42,11 @@ class _WithGradients(torch.autograd.Function):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise NotImplementedError("`LazyLogits` has no second derivatives.")
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad
-        ys, args = saved[: ctx.results], saved[ctx.results :]
+        ys, args = list(saved[: ctx.results]), saved[ctx.results :]
+        if needed[-ctx.inputs] and torch.compiler.is_compiling():
+            ys[-1] = ys[-1].clone()
+        elif needed[-ctx.inputs]:  # Through `data`, a retained graph does not mind the change.
+            ys[-1:], ctx.spent = [] if ctx.spent else [ys[-1].data], True
         gradients = ctx.gradients(needed[-ctx.inputs :], upstream, ys, *args)
         return *[None] * (len(needed) - ctx.inputs), *gradients
 
@@ -129,6 +133,13 @@ class TorchBackend(Backend):
             contextlib.nullcontext() if a.is_meta else torch.autocast(a.device.type, enabled=False)
         ):
             return super().matmul(a, b, transpose_a, transpose_b, dtype)
+
+    def add_product(self, x: Array, *product: Any) -> Array:
+        a, b, transpose_a, transpose_b, _ = product
+        if a.dtype != x.dtype:
+            return super().add_product(x, *product)
+        a, b = a.T if transpose_a else a, b.T if transpose_b else b
+        return torch.addmm(x, a, b, out=x if len(x) > 1 else x.new_empty(0))  # No autocast.
 
     def mean_over_replicas(self, total: Array, count: Array) -> Array:
         # A collective is safe only when the user has declared that all ranks run in step.

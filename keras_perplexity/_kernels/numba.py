@@ -23,10 +23,12 @@ _RUN = 2048  # Values added in float32, before they join a float64 total.
 _TASK = 2**20  # Values that a thread takes at a time.
 
 # `exp(f)` for `|f| <= log(2) / 2` is `1 + f * (C1 + f * (C2 + ...))`, to a relative 1e-7 (minimax).
-_C1, _C2, _C3, _C4, _C5 = np.float32([0.99999974, 0.49999149, 0.16667636, 0.04189793, 0.00829031])
+_C1, _C2, _C3, _C4, _C5 = map(
+    np.float32, (0.99999974, 0.49999149, 0.16667636, 0.04189793, 0.00829031)
+)
 # Adding this rounds a float32 to a whole `n`, and leaves the exponent of `2**n` in its low bits.
 _ROUNDER = np.float32(1.5 * 2**23 + 127)
-_LOG2_E, _LOG_2, _LIMIT = np.float32([1 / math.log(2), math.log(2), 88])
+_LOG2_E, _LOG_2, _LIMIT = map(np.float32, (1 / math.log(2), math.log(2), 88))
 _LIMIT_BITS = _LIMIT.view(np.int32)
 
 _helper = numba.njit(fastmath={"contract"}, no_cpython_wrapper=True, no_cfunc_wrapper=True)

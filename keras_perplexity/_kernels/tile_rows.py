@@ -1,84 +1,86 @@
-"""Moves the scored rows to the front for `tiles`, and its results back."""
+"""Cuts the scored rows into blocks for `tiles`, wherever they lie in the batch.
+
+Arrays are `(groups, rows of a group, ...)`. A block takes equally many rows from each group.
+"""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from keras_perplexity._backends import Array, backend
 
 xp = backend.xp
 
-# Rows in a block, rows in the blocks of the remainder, and classes in a tile. A CPU's tile
-# stays in its cache. An accelerator's must be large enough to hide the cost of a launch.
-_CPU_TILE = 1024, 128, 512 if backend.compiles_each_shape else 1024
-_ACCELERATOR_TILE = 2048, 256, 4096
 
+class Block(NamedTuple):
+    """Some rows. A compiled loop fills it up with unscored ones, which read and add as zeros."""
 
-class Layout(NamedTuple):
-    on_cpu: bool
-    groups: int
+    places: Array
+    scored: Array
 
-    @property
-    def tile(self) -> tuple[int, int, int]:
-        return _CPU_TILE if self.on_cpu else _ACCELERATOR_TILE
+    def read(self, x: Array) -> Array:
+        rows = self._keep(backend.take_rows(x, self.places))
+        return xp.reshape(rows, (math.prod(self.places.shape), *x.shape[2:]))
 
+    def add(self, x: Array, rows: Array) -> Array:
+        rows = xp.reshape(rows, (*self.places.shape, *x.shape[2:]))
+        return backend.add_rows(x, self.places, self._keep(rows))
 
-class Rows:
-    """The order that brings scored rows to the front of each group.
-
-    Attributes:
-        count: The most scored rows in a group.
-        places: For each group in turn, where its scored rows are, and then -1.
-    """
-
-    def __init__(self, scored: Array) -> None:
-        self._shape, self._scored = backend.shape(scored), scored
-        self._groups = backend.shards(self._shape[0]) if self._shape else 1
-        self.layout = Layout(backend.device(scored).startswith("cpu"), self._groups)
-        self._length = math.prod(self._shape) // self._groups
-        # No loop reads past the scored rows. But if one block were all there is, XLA would move
-        # its product out of the loop, and always compute it.
-        block, small, _ = self.layout.tile
-        self._size = (abs(self._length - 1) // block + 1) * block + small
-        # Where TensorFlow would compile for each size of a stream, the rows are padded too.
-        varies = None in tuple(scored.shape) or backend.is_concrete(scored)
-        self._padded = backend.compiles_each_shape and varies
-        flags = self.grouped(backend.cast(scored, "int32"))
-        self._order, counts = xp.argsort(-flags), xp.sum(flags, axis=1)
-        self.count = xp.amax(counts)
+    def _keep(self, rows: Array) -> Array:
         if not backend.compiles_each_shape:
-            self.count = self._size = int(self.count)
-        ranks = backend.arange(self._size, scored)[None] + xp.zeros_like(counts)[:, None]
-        places = backend.take_rows(self._order, xp.where(ranks < self._length, ranks, 0))
-        self.places = xp.reshape(xp.where(ranks < counts[:, None], places, -1), (-1,))
-
-    def grouped(self, x: Array) -> Array:
-        """Join the axes of tokens into (groups, rows of a group)."""
-        rest = tuple(x.shape[len(self._shape) :])
-        x = xp.reshape(x, (self._groups, self._length, *rest))
-        if not self._padded:
-            return x
-        return xp.concatenate([x, backend.full((1, self._size - self._length, *rest), 0, x)], 1)
-
-    def gather(self, x: Array) -> Array:
-        return take(self.grouped(x), self.places)
-
-    def scatter(self, rows: Array) -> Array:
-        """Undo `gather`, with zeros for the rows that are not scored."""
-        shape = (*self._shape, *rows.shape[1:])
-        if rows.shape[0] == 0:
-            return backend.full(shape, 0, rows)
-        rows = xp.reshape(rows, (self._groups, self._size, *rows.shape[1:]))
-        ranks = xp.clip(xp.argsort(self._order)[:, : self._length], 0, self._size - 1)
-        return _keep(self._scored, xp.reshape(backend.take_rows(rows, ranks), shape))
+            return rows
+        return xp.where(self.scored[(..., *[None] * (len(rows.shape) - 2))], rows, 0)
 
 
-def take(grouped: Array, places: Array) -> Array:
-    """Return rows, and zeros for a place of -1: whatever unscored rows hold must not be read."""
-    shape = grouped.shape[0], backend.shape(places)[0] // grouped.shape[0]
-    rows = backend.take_rows(grouped, xp.reshape(xp.where(places < 0, 0, places), shape))
-    rows = xp.reshape(rows, (backend.shape(places)[0], *grouped.shape[2:]))
-    return _keep(places >= 0, rows) if backend.compiles_each_shape else rows
+class Rows(NamedTuple):
+    """For each group, the places of its rows with the scored ones first, and how many those are."""
+
+    order: Array
+    counts: Array
+
+    @classmethod
+    def of(cls, scored: Array) -> "Rows":
+        flags = backend.cast(scored, "int32")
+        return cls(xp.argsort(-flags), xp.sum(flags, axis=1))
+
+    def fold(self, large: int, small: int, body: Callable[[Block, Any], Any], state: Any) -> Any:
+        """Fold `body(block, state)` over only as many blocks as hold the scored rows."""
+
+        def step(start: Any, size: int, state: Any) -> Any:
+            ranks = backend.arange(size, self.order)[None] + start
+            scored = ranks < self.counts[:, None]
+            places = backend.take_rows(self.order, xp.where(scored, ranks, 0))
+            return body(Block(places, scored), state)
+
+        count, length = xp.amax(self.counts), self.order.shape[1]
+        if not backend.compiles_each_shape:
+            return fold(int(count), large, step, state)
+        # Sizes are fixed. Each small block reads the kernel again, so many become one large one.
+        spare, done = large // 4, 0
+        if length is None or length + spare >= large:
+            blocks = (count + spare) // large
+            state = backend.loop(blocks, lambda i, state: step(i * large, large, state), state)
+            done = blocks * large
+        blocks = (count - done + small - 1) // small
+        return backend.loop(blocks, lambda i, state: step(done + i * small, small, state), state)
 
 
-def _keep(rows: Array, x: Array) -> Array:
-    return xp.where(rows[(..., *[None] * (len(x.shape) - len(rows.shape)))], x, 0)
+def fold(count: int, size: int, body: Callable[[Any, int, Any], Any], state: Any) -> Any:
+    """Fold `body(start, size, state)` over ranges of `size`, and one for the rest."""
+    whole, rest = divmod(count, size)
+    if whole:
+        state = backend.loop(whole, lambda i, state: body(i * size, size, state), state)
+    return body(whole * size, rest, state) if rest else state
+
+
+def grouped(tokens: tuple[Any, ...], *arrays: Array) -> list[Array]:
+    """Join the axes of `tokens` into as many groups as there may be devices."""
+    groups = backend.shards(tokens[0]) if tokens else 1
+    shape = groups, math.prod(tokens) // groups
+    return [xp.reshape(x, (*shape, *x.shape[len(tokens) :])) for x in arrays]
+
+
+def padded(x: Array, multiple: int) -> Array:
+    """Add rows of zeros, so that a stream of sizes needs few compiled programs."""
+    groups, length, *rest = backend.shape(x)
+    return xp.concatenate([x, backend.full((groups, -length % multiple, *rest), 0, x)], 1)

@@ -1,7 +1,7 @@
 """Losses of `hidden @ kernel + bias`, a tile at a time, so that the logits never exist.
 
-Scored rows are moved to the front, and a loop runs over only as many blocks as hold them.
-For each tile of classes, it updates each row's running maximum and total.
+A loop runs over blocks of the scored rows. For each tile of classes, it updates each row's
+running maximum and total.
 
 The gradient of a row's hidden state is its weight times a vector that the same pass can add
 up, so a frozen head costs two products. The kernel's gradient needs each row's total first,
@@ -12,7 +12,6 @@ groups, and classes into as many shards, as there may be devices, and a tile tak
 range from each.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,9 +19,22 @@ from typing import Any, NamedTuple
 from keras_perplexity._arrays import dtype_name
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._kernels.formula import LOWEST
-from keras_perplexity._kernels.tile_rows import Layout, Rows, take
+from keras_perplexity._kernels.tile_rows import Block, Rows, fold, grouped, padded
 
 xp = backend.xp
+
+
+class _Sizes(NamedTuple):
+    rows: int
+    few_rows: int  # In the blocks that a compiled loop ends with.
+    classes: int
+    narrow: bool  # Whether products take 16-bit operands as they are.
+
+
+# A CPU's tile stays in its cache, and most multiply 16-bit floats many times slower than 32-bit
+# ones. An accelerator's tile must be large enough to hide the cost of a launch.
+_CPU = _Sizes(1024, 128, 1024, narrow=False)
+_ACCELERATOR = _Sizes(2048, 256, 4096, narrow=True)
 
 
 class Head(NamedTuple):
@@ -48,10 +60,19 @@ def losses(
     With `top`, also 1 where the label is the first largest logit. With `slopes`, last, the
     gradient of each loss with respect to its row. All are 0 where nothing is scored.
     """
-    rows = Rows(scored)
-    arguments = rows.count, rows.places, rows.gather(labels), rows.grouped(hidden), *weights
-    results = backend.compiled(_forward)(head, rows.layout, top, slopes, *arguments)
-    return [rows.scatter(x) for x in results]
+    shape, sizes = backend.shape(scored), _sizes(scored)
+    labels, scored, hidden = grouped(shape, labels, scored, hidden)
+
+    def visit(block: Block, results: list[Array]) -> list[Array]:
+        # Where TensorFlow compiles only this, one program serves batches of every size.
+        arguments = block.read(labels), block.read(hidden), *weights
+        parts = backend.compiled(_forward)(head, sizes, top, slopes, *arguments)
+        return list(map(block.add, results, parts))
+
+    axes, like = [()] * (3 + top) + [(hidden.shape[-1],)] * slopes, backend.cast(labels, head.dtype)
+    results = [backend.full((*backend.shape(labels), *rest), 0, like) for rest in axes]
+    results = Rows.of(scored).fold(sizes.rows, sizes.few_rows, visit, results)
+    return [xp.reshape(x, (*shape, *rest)) for x, rest in zip(results, axes, strict=True)]
 
 
 def weight_gradients(
@@ -59,12 +80,17 @@ def weight_gradients(
 ) -> list[Array]:
     """Return the gradients of the kernel and any bias.
 
-    The last axis of `factors` holds each row's upstream gradient, shift and log of the total.
+    The last axis of `factors` holds each row's upstream gradient, the label's `p - 1`, the shift
+    and the logarithm of the total.
     """
-    rows = Rows(scored)
-    labels, factors = rows.gather(labels), rows.gather(factors)
-    arguments = rows.count, rows.places, labels, factors, rows.grouped(hidden), *weights
-    return backend.compiled(_backward)(head, rows.layout, *arguments)
+    arrays, sizes = grouped(backend.shape(scored), scored, labels, factors, hidden), _sizes(scored)
+    if backend.compiles_each_shape and (None in tuple(scored.shape) or backend.is_concrete(scored)):
+        arrays = [padded(x, sizes.rows) for x in arrays]
+    return backend.compiled(_backward)(head, sizes, Rows.of(arrays[0]), *arrays[1:], *weights)
+
+
+def _sizes(like: Array) -> _Sizes:
+    return _CPU if backend.device(like).startswith("cpu") else _ACCELERATOR
 
 
 class _Axis(NamedTuple):
@@ -91,23 +117,18 @@ class _Axis(NamedTuple):
 
 
 class _Tiles:
-    """Cuts the weights into tiles of classes, and the rows into blocks."""
+    """Cuts the weights into tiles of classes."""
 
-    def __init__(
-        self, head: Head, layout: Layout, count: Any, places: Array, hidden: Array, weights: Any
-    ) -> None:
-        self.head, self.count, self.weights, self.tile = head, count, weights, layout.tile
-        self._places, self._hidden = places, hidden
+    def __init__(self, head: Head, sizes: _Sizes, hidden: Array, weights: Any) -> None:
+        self.head, self.weights, self.size = head, weights, sizes.classes
         self.vocabulary = weights[0].shape[0 if head.transposed else 1]
         shards = backend.shards(self.vocabulary)
-        self.per_shard = self.vocabulary // shards
-        self.rows, self.classes = _Axis(0, layout.groups), _Axis(0, shards)
+        self.per_shard, self.classes = self.vocabulary // shards, _Axis(0, shards)
         self.axes = [_Axis(0 if head.transposed else 1, shards), self.classes][: len(weights)]
-        # Most CPUs multiply 16-bit floats many times slower than 32-bit ones.
         names = {dtype_name(hidden), dtype_name(weights[0])}
-        self.operands = head.dtype if layout.on_cpu or len(names) > 1 else names.pop()
+        self.operands = names.pop() if sizes.narrow and len(names) == 1 else head.dtype
 
-    def over_classes(self, body: Callable[..., Any], state: Any) -> Any:
+    def fold(self, body: Callable[..., Any], state: Any) -> Any:
         """Fold `body(start, size, weights, state)` over the tiles."""
 
         def step(start: Any, size: int, state: Any) -> Any:
@@ -116,25 +137,13 @@ class _Tiles:
             bias = [backend.cast(x, self.head.dtype) for x in bias]
             return body(start, size, (backend.cast(kernel, self.operands), *bias), state)
 
-        return _fold(self.per_shard, self.tile[2], None, step, state)
-
-    def over_rows(self, body: Callable[..., Any], state: Any) -> Any:
-        """Fold `body(start, size, state)` over the blocks that hold scored rows."""
-        small = self.tile[1] if backend.compiles_each_shape else None
-        return _fold(self.count, self.tile[0], small, body, state)
-
-    def block(self, start: Any, size: int) -> Array:
-        """Hidden states are gathered anew for each tile, as a copy would grow with the batch."""
-        return backend.cast(
-            take(self._hidden, self.rows.read(self._places, start, size)), self.operands
-        )
+        return fold(self.per_shard, self.size, step, state)
 
     def logits(self, hidden: Array, weights: Any, slope: bool) -> tuple[Array, Array | None]:
         """Return a tile, and the derivative of its cap if there is one and `slope` is asked for."""
         kernel, *bias = weights
-        tile = backend.matmul(hidden, kernel, False, self.head.transposed, self.head.dtype)
-        if bias:
-            tile += bias[0][None]
+        product = hidden, kernel, False, self.head.transposed, self.head.dtype
+        tile = backend.add_product(bias[0][None], *product) if bias else backend.matmul(*product)
         if (cap := self.head.soft_cap) is None:
             return tile, None
         tile /= cap
@@ -145,67 +154,56 @@ class _Tiles:
 
     def columns(self, labels: Array, start: Any, size: int) -> tuple[Array, Array]:
         """Where each label is in a tile, and whether it is there at all."""
-        place = labels % self.per_shard - start
-        column = labels // self.per_shard * size + xp.clip(place, 0, size - 1)
-        return column, (place >= 0) & (place < size)
+        sharded = self.classes.parts > 1
+        place = (labels % self.per_shard if sharded else labels) - start
+        column = xp.clip(place, 0, size - 1)
+        return labels // self.per_shard * size + column if sharded else column, column == place
 
 
 def _forward(
-    head: Head,
-    layout: Layout,
-    top: bool,
-    slopes: bool,
-    count: Any,
-    places: Array,
-    labels: Array,
-    hidden: Array,
-    *weights: Array,
+    head: Head, sizes: _Sizes, top: bool, slopes: bool, labels: Array, rows: Array, *weights: Array
 ) -> list[Array]:
     """The label's own term is kept apart: `1 - p` would cancel for a confident prediction."""
-    tiles, lowest = _Tiles(head, layout, count, places, hidden, weights), LOWEST[head.dtype]
-    classes = backend.arange(tiles.vocabulary, labels)
+    tiles = _Tiles(head, sizes, rows, weights)
+    classes, rows = backend.arange(tiles.vocabulary, labels), backend.cast(rows, tiles.operands)
 
-    def of_tile(first: Any, width: int, weights: tuple[Array, ...], state: Any) -> Any:
-        def of_block(start: Any, size: int, state: dict[str, Array]) -> dict[str, Array]:
-            old = {name: tiles.rows.read(x, start, size) for name, x in state.items()}
-            ids = tiles.rows.read(labels, start, size)
-            tile, slope = tiles.logits(tiles.block(start, size), weights, slopes)
-            column, inside = tiles.columns(ids, first, width)
-            value = backend.pick(tile, column)
-            tile = backend.put(tile, column, xp.where(inside, -math.inf, value))
-            new = {"target": xp.where(inside, value, old["target"])}
-            new["shift"] = xp.maximum(old["shift"], xp.amax(tile, axis=-1))
-            if top:  # Of equal logits, `argmax` takes the first.
-                earlier = tiles.classes.read(classes, first, width)[None] < ids[:, None]
-                largest = xp.amax(xp.where(earlier, tile, -math.inf), axis=-1)
-                new["earlier"] = xp.maximum(old["earlier"], largest)
-            tile -= new["shift"][:, None]
-            tile, decay = backend.exp_in_place(tile), xp.exp(old["shift"] - new["shift"])
-            new["others"] = decay * old["others"] + xp.sum(tile, axis=-1)
-            if slopes:
-                if slope is not None:
-                    tile *= slope
-                tile = backend.cast(tile, tiles.operands)
-                part = backend.matmul(tile, weights[0], False, not head.transposed, head.dtype)
-                part += decay[:, None] * old["slopes"]
-                new["slopes"] = part
-            return {name: tiles.rows.write(x, start, new[name]) for name, x in state.items()}
+    def visit(first: Any, width: int, weights: Any, old: dict[str, Array]) -> dict[str, Array]:
+        tile, slope = tiles.logits(rows, weights, slopes)
+        column, inside = tiles.columns(labels, first, width)
+        new = {"target": xp.where(inside, backend.pick(tile, column), old["target"])}
+        tile = backend.put(tile, column, inside, never)
+        new["shift"] = xp.maximum(old["shift"], xp.amax(tile, axis=-1))
+        if top:  # Of equal logits, `argmax` takes the first.
+            earlier = tiles.classes.read(classes, first, width)[None] < labels[:, None]
+            largest = xp.amax(xp.where(earlier, tile, -math.inf), axis=-1)
+            new["earlier"] = xp.maximum(old["earlier"], largest)
+        tile -= new["shift"][:, None]
+        tile, decay = backend.exp_in_place(tile), xp.exp(old["shift"] - new["shift"])
+        new["others"] = decay * old["others"] + xp.sum(tile, axis=-1)
+        if slopes:
+            if slope is not None:
+                tile *= slope
+            tile = backend.cast(tile, tiles.operands)
+            old["slopes"] *= decay[:, None]
+            product = tile, weights[0], False, not head.transposed, head.dtype
+            new["slopes"] = backend.add_product(old["slopes"], *product)
+        return new
 
-        return tiles.over_rows(of_block, state)
-
-    shape, like = backend.shape(labels), backend.cast(labels, head.dtype)
-    starts = {"target": 0, "shift": lowest, "others": 0} | ({"earlier": -math.inf} if top else {})
-    state = {name: backend.full(shape, value, like) for name, value in starts.items()}
+    like = backend.cast(labels, head.dtype)
+    starts = {"target": 0, "shift": LOWEST[head.dtype], "others": 0}
+    starts |= {"earlier": -math.inf} if top else {}
+    state = {name: backend.full(labels.shape, value, like) for name, value in starts.items()}
     if slopes:
-        state["slopes"] = backend.full((*shape, hidden.shape[-1]), 0, like)
-    state = tiles.over_classes(of_tile, state)
+        state["slopes"] = backend.full(rows.shape, 0, like)
+    never = backend.full(labels.shape, -math.inf, like)
+    state = tiles.fold(visit, state)
 
     target = state["target"]
     shift = xp.maximum(state["shift"], target)
     decay = xp.exp(state["shift"] - shift)
     others = decay * state["others"]
-    total = others + xp.exp(target - shift)
-    results = [xp.log(total) + (shift - target), shift, xp.log(total)]
+    total, log_total = others + xp.exp(target - shift), xp.log1p(others + xp.expm1(target - shift))
+    results = [log_total + (shift - target), shift, log_total]
     if top:
         is_top = (target >= state["shift"]) & (target > state["earlier"])
         results.append(backend.cast(is_top, head.dtype))
@@ -220,67 +218,47 @@ def _forward(
 
 def _backward(
     head: Head,
-    layout: Layout,
-    count: Any,
-    places: Array,
+    sizes: _Sizes,
+    rows: Rows,
     labels: Array,
     factors: Array,
     hidden: Array,
     *weights: Array,
 ) -> list[Array]:
-    tiles = _Tiles(head, layout, count, places, hidden, weights)
+    """Classes are the outer loop here, so that each tile's gradient is rounded and written once."""
+    tiles = _Tiles(head, sizes, hidden, weights)
 
     def of_tile(first: Any, width: int, weights: tuple[Array, ...], results: Any) -> Any:
-        def of_block(start: Any, size: int, sums: list[Array]) -> list[Array]:
-            ids, factor = (tiles.rows.read(x, start, size) for x in (labels, factors))
-            block = tiles.block(start, size)
-            tile, slope = tiles.logits(block, weights, True)
-            tile -= factor[:, 1:2]
-            tile -= factor[:, 2:]
+        def of_block(block: Block, sums: list[Array]) -> list[Array]:
+            ids, factor, states = map(block.read, (labels, factors, hidden))
+            states = backend.cast(states, tiles.operands)
+            tile, slope = tiles.logits(states, weights, True)
+            tile -= factor[:, 2:3]
+            tile -= factor[:, 3:]
             tile = backend.exp_in_place(tile)
-            column, inside = tiles.columns(ids, first, width)
-            value = backend.pick(tile, column)
-            tile = backend.put(tile, column, xp.where(inside, value - 1, value))
+            tile = backend.put(tile, *tiles.columns(ids, first, width), factor[:, 1])
             if backend.compiles_each_shape:  # Rows that fill a block may have overflowed.
                 tile = xp.where(factor[:, :1] == 0, 0, tile)
             tile *= factor[:, :1]
             if slope is not None:
                 tile *= slope
             narrow = backend.cast(tile, tiles.operands)
-            left, right = (narrow, block) if head.transposed else (block, narrow)
-            parts = [backend.matmul(left, right, True, False, head.dtype)]
-            parts += [xp.sum(tile, axis=0) for _ in weights[1:]]
-            return [_add(part, total) for part, total in zip(parts, sums, strict=True)]
+            left, right = (narrow, states) if head.transposed else (states, narrow)
+            of_kernel = backend.add_product(sums[0], left, right, True, False, head.dtype)
+            return [of_kernel, *(total + xp.sum(tile, axis=0) for total in sums[1:])]
 
-        sums = tiles.over_rows(of_block, [backend.full(x.shape, 0, factors) for x in weights])
+        sums = [backend.full(x.shape, 0, factors) for x in weights]
+        sums = rows.fold(sizes.rows, sizes.few_rows, of_block, sums)
         return [
             axis.write(x, first, backend.cast(total, dtype_name(x)))
             for x, axis, total in zip(results, tiles.axes, sums, strict=True)
         ]
 
-    return tiles.over_classes(of_tile, [xp.zeros_like(x) for x in weights])
-
-
-def _fold(count: Any, size: int, small: int | None, body: Callable[..., Any], state: Any) -> Any:
-    """Cover `count` by blocks of `size`, and the rest by blocks of `small`, or else by one."""
-
-    def step(offset: Any, size: int, i: Any, state: Any) -> Any:
-        return body(offset + i * size, size, state)
-
-    whole, rest = count // size, count % size
-    if not isinstance(whole, int) or whole:
-        state = backend.loop(whole, functools.partial(step, 0, size), state)
-    if small:
-        return backend.loop(-(-rest // small), functools.partial(step, whole * size, small), state)
-    return body(whole * size, rest, state) if rest else state
+    return tiles.fold(of_tile, [xp.zeros_like(x) for x in weights])
 
 
 def _slope(tanh: Array) -> Array:
     result = tanh * tanh
-    result *= -1
-    return _add(result, 1)
-
-
-def _add(x: Array, y: Array) -> Array:
-    x += y  # In place where the framework can.
-    return x
+    result *= -1  # In place where the framework can.
+    result += 1
+    return result
