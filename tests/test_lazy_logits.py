@@ -29,7 +29,7 @@ from keras_perplexity import (
 )
 
 
-def problem(shape=(3, 5), vocabulary=1100, width=6, seed=0):
+def problem(shape=(3, 5), vocabulary=2100, width=6, seed=0):
     rng = np.random.default_rng(seed)
     shapes = (*shape, width), (width, vocabulary), (vocabulary,)
     arrays = [rng.standard_normal(s, dtype="float32") for s in shapes]
@@ -74,8 +74,8 @@ def value_and_gradients(mode, function, arrays, *rest):
 CASES = {
     # Route, tokens, vocabulary, soft cap, transposed, bias, dtype.
     "built": ("built_logits", (3, 5), 11, 3.0, True, True, "float32"),
-    "blocks and a rest": ("tiles", (3, 500), 2051, None, False, True, "float32"),
-    "capped and tied": ("tiles", (2, 9), 1100, 4.0, True, False, "bfloat16"),
+    "blocks and a rest": ("tiles", (3, 500), 4099, None, False, True, "float32"),
+    "capped and tied": ("tiles", (2, 9), 2100, 4.0, True, False, "bfloat16"),
 }
 
 
@@ -119,7 +119,7 @@ def test_values_and_gradients(mode, case, routes):
 @every_mode
 def test_metrics_and_functions_with_every_kind_of_mask(mode):
     labels, hidden, kernel, bias = problem()
-    bias[(labels[0, 0] + 1) % 1100], labels[2] = -np.inf, -1
+    bias[(labels[0, 0] + 1) % 2100], labels[2] = -np.inf, -1
     weights, logits = np.float32([2, 1, 3]), logits_of(hidden, kernel, bias)
     exact = oracle.perplexity(labels, logits, weights[:, None] * (labels >= 0))
     parts = tensor(kernel), tensor(bias)
@@ -141,7 +141,27 @@ def test_metrics_and_functions_with_every_kind_of_mask(mode):
             token_nll(labels, lazy, mask_token_id=-1), oracle.nll(labels, logits, True, labels >= 0)
         )
         assert_close(perplexity(labels, lazy, weights, mask_token_id=-1), exact, rtol=5e-6)
-        assert_close(BitsPerByte([2] * 1100, False, -1)(labels, lazy, weights), np.log2(exact) / 2)
+        assert_close(BitsPerByte([2] * 2100, False, -1)(labels, lazy, weights), np.log2(exact) / 2)
+
+
+@trains
+@pytest.mark.parametrize("count", [1, 128, 129, 767, 768, 1025, 1792, 1900])
+def test_any_number_of_scored_rows_anywhere(count):
+    """Around the sizes of the blocks. The first row fills them up, and holds NaN."""
+    labels, hidden, kernel, _ = problem((1901,), vocabulary=9, seed=count)
+    labels[[0, *np.random.default_rng(count).permutation(1900)[count:] + 1]] = -1
+    logits, loss = logits_of(hidden, kernel), TokenCrossentropy(-1, "sum")
+    of_logits = oracle.gradient(labels, logits, labels >= 0)
+    expected = oracle.nll(labels, logits, scored=labels >= 0).sum()
+    exact = of_logits @ kernel.T, hidden.T @ of_logits
+    hidden[labels < 0] = np.nan
+    with _routes.using("tiles"):
+        value, gradients = value_and_gradients(
+            "eager", lambda h, k, y: loss(y, LazyLogits(h, k)), [hidden, kernel], labels
+        )
+    assert_close(value, expected)
+    for result, gradient in zip(gradients, exact, strict=True):
+        assert_close(result, gradient, 1e-4, atol=2e-6 * abs(gradient).max())
 
 
 @trains
@@ -157,9 +177,9 @@ def test_nothing_scored_has_a_gradient_of_zero():
 
 def test_extreme_logits():
     """The kernel holds the logits of three rows, which one-hot states pick."""
-    labels, kernel = np.array([0, 1, 1099]), problem(width=3)[2]
+    labels, kernel = np.array([0, 1, 2099]), problem(width=3)[2]
     kernel[0] += 1e6
-    kernel[1, 1], kernel[2, 1099] = -1e9, 40
+    kernel[1, 1], kernel[2, 2099] = -1e9, 40
     with _routes.using("tiles"):
         losses = token_nll(labels, LazyLogits(np.eye(3, dtype="float32"), kernel))
     assert_close(losses, oracle.nll(labels, kernel), atol=1e-7)
@@ -202,12 +222,12 @@ def test_the_keras_mask_of_the_hidden_states_applies():
 @pytest.mark.parametrize(
     ("message", "change"),
     [
-        (r"\(width, vocabulary\).*\(1100, 6\)", lambda y, h, k, b: (y, h, k.T, b)),
+        (r"\(width, vocabulary\).*\(2100, 6\)", lambda y, h, k, b: (y, h, k.T, b)),
         (r"`bias` of \(vocabulary,\)", lambda y, h, k, b: (y, h, k, b[1:])),
         ("needs floats", lambda y, h, k, b: (y, h, k.astype("int8"), b)),
         ("soft_cap", lambda y, h, k, b: (y, h, k, b, 0)),
         ("shift both", lambda y, h, k, b: (y[:, 1:], h, k, b)),
-        (r"Received: 1100 at position \(0, 0\)", lambda y, h, k, b: (0 * y + 1100, h, k, b)),
+        (r"Received: 2100 at position \(0, 0\)", lambda y, h, k, b: (0 * y + 2100, h, k, b)),
     ],
 )
 def test_bad_input(message, change):

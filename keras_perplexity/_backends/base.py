@@ -122,7 +122,7 @@ class Backend:
         return self.cast((a.T if transpose_a else a) @ (b.T if transpose_b else b), dtype)
 
     def add_product(self, x: Array, *product: Any) -> Array:
-        """`x + matmul(*product)`, in place where the framework can and `x` is no single row."""
+        """`x + matmul(*product)`, in place where the framework can."""
         return x + self.matmul(*product)
 
     def exp_in_place(self, x: Array) -> Array:

@@ -137,9 +137,8 @@ class TorchBackend(Backend):
     def add_product(self, x: Array, *product: Any) -> Array:
         a, b, transpose_a, transpose_b, _ = product
         if a.dtype != x.dtype:
-            return super().add_product(x, *product)
-        a, b = a.T if transpose_a else a, b.T if transpose_b else b
-        return torch.addmm(x, a, b, out=x if len(x) > 1 else x.new_empty(0))  # No autocast.
+            return x.add_(self.matmul(*product))
+        return torch.addmm(x, a.T if transpose_a else a, b.T if transpose_b else b, out=x)
 
     def mean_over_replicas(self, total: Array, count: Array) -> Array:
         # A collective is safe only when the user has declared that all ranks run in step.

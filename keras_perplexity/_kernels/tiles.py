@@ -33,7 +33,7 @@ class _Sizes(NamedTuple):
 
 # A CPU's tile stays in its cache, and most multiply 16-bit floats many times slower than 32-bit
 # ones. An accelerator's tile must be large enough to hide the cost of a launch.
-_CPU = _Sizes(1024, 128, 1024, narrow=False)
+_CPU = _Sizes(1024, 128, 1024 if backend.compiles_each_shape else 2048, narrow=False)
 _ACCELERATOR = _Sizes(2048, 256, 4096, narrow=True)
 
 
@@ -127,6 +127,11 @@ class _Tiles:
         self.axes = [_Axis(0 if head.transposed else 1, shards), self.classes][: len(weights)]
         names = {dtype_name(hidden), dtype_name(weights[0])}
         self.operands = names.pop() if sizes.narrow and len(names) == 1 else head.dtype
+        # On a CPU, a new array for each tile would often have its pages mapped anew.
+        self._memory = None
+        if not (backend.compiles_each_shape or sizes.narrow):
+            values = min(sizes.rows, hidden.shape[-2]) * sizes.classes
+            self._memory = backend.cast(backend.full((values,), 0, hidden), head.dtype)
 
     def fold(self, body: Callable[..., Any], state: Any) -> Any:
         """Fold `body(start, size, weights, state)` over the tiles."""
@@ -143,7 +148,15 @@ class _Tiles:
         """Return a tile, and the derivative of its cap if there is one and `slope` is asked for."""
         kernel, *bias = weights
         product = hidden, kernel, False, self.head.transposed, self.head.dtype
-        tile = backend.add_product(bias[0][None], *product) if bias else backend.matmul(*product)
+        if self._memory is None:
+            tile = backend.matmul(*product)
+            if bias:
+                tile += bias[0][None]
+        else:
+            shape = len(hidden), kernel.shape[self.axes[0].number]
+            tile = self._memory[: shape[0] * shape[1]].reshape(shape)
+            tile[...] = bias[0] if bias else 0
+            tile = backend.add_product(tile, *product)
         if (cap := self.head.soft_cap) is None:
             return tile, None
         tile /= cap
