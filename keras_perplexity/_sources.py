@@ -30,6 +30,10 @@ class Source:
     mask: Array
     """The Keras mask. `read_batch` moves it to the batch, so a compiler need not keep it."""
 
+    from_logits = True
+    in_numpy = True
+    """Whether `losses` can work with labels that are no tensor."""
+
     def __init_subclass__(cls) -> None:
         backend.register(
             cls,
@@ -39,10 +43,6 @@ class Source:
 
     def holding(self, *arrays: Array) -> "Source":
         return type(self)(**{**vars(self), "arrays": arrays})
-
-    from_logits = True
-    in_numpy = True
-    """Whether `losses` can work with labels that are no tensor."""
 
     @property
     def dtype(self) -> Any:

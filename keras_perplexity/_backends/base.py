@@ -174,7 +174,8 @@ class Backend:
         return False
 
     def stop_gradient(self, x: Array) -> Array:
-        return x
+        constant = not self.is_tensor(x) or (self.is_concrete(x) and not self.tracks_gradient(x))
+        return x if constant else keras.ops.stop_gradient(x)
 
     def with_gradient(self, forward: Function, backward: Function, x: Array, *rest: Array) -> Array:
         """Return `y = forward(x, *rest)`, with `backward(upstream, y, x, *rest)` as its gradient.

@@ -92,9 +92,6 @@ class JaxBackend(Backend):
     def loop(self, count: Any, body: Function, state: Any) -> Any:
         return jax.lax.fori_loop(0, count, body, state)
 
-    def stop_gradient(self, x: Array) -> Array:
-        return jax.lax.stop_gradient(x) if self.is_tracer(x) else x
-
     def with_gradient(self, forward: Function, backward: Function, x: Array, *rest: Array) -> Array:
         function = jax.custom_jvp(lambda *args: forward(*args))
 

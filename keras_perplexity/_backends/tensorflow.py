@@ -160,9 +160,6 @@ class TensorFlowBackend(Backend):
     def tracks_gradient(self, x: Array) -> bool:
         return self.is_tensor(x) and x.dtype.is_floating and record.could_possibly_record()
 
-    def stop_gradient(self, x: Array) -> Array:
-        return x if tf.executing_eagerly() or not self.is_tensor(x) else tf.stop_gradient(x)
-
     def with_gradient(self, forward: Function, backward: Function, x: Array, *rest: Array) -> Array:
         def gradient(upstream: Array) -> Array:
             return tf.cast(backward(tf.convert_to_tensor(upstream), y, x, *rest), x.dtype)

@@ -159,9 +159,6 @@ class TorchBackend(Backend):
     def tracks_gradient(self, x: Array) -> bool:
         return self.is_tensor(x) and x.requires_grad and torch.is_grad_enabled()
 
-    def stop_gradient(self, x: Array) -> Array:
-        return x.detach() if self.is_tensor(x) and x.requires_grad else x
-
     def with_gradient(self, forward: Function, backward: Function, x: Array, *rest: Array) -> Array:
         if self.tracks_gradient(x):
             return _WithGradient.apply(forward, backward, x, *rest)

@@ -13,9 +13,6 @@ from keras_perplexity.corpus import checks
 from keras_perplexity.corpus import transformers_models as transformers
 from keras_perplexity.lazy_logits import LazyLogits
 
-FEW_CLASSES = 512
-"""Up to here logits are no larger than hidden states, and no split pays."""
-
 
 def build(logits: LazyLogits) -> Array:
     source = _projection.Projection.read(logits)
@@ -43,7 +40,7 @@ def split_transformers(
 
     def amplify(hidden: Array) -> Array:
         """A cap shows only in large logits, which these few tokens may not have."""
-        sizes = hidden.float() @ layer.weight[:FEW_CLASSES].float().T
+        sizes = hidden.float() @ layer.weight[:512].float().T
         seen.append(hidden * (30 / float(sizes.std())))
         return seen[-1]
 

@@ -11,6 +11,7 @@ import numpy as np
 from keras_perplexity._arrays import is_float, namespace
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._inputs import read_scores
+from keras_perplexity._routes import FEW_CLASSES
 from keras_perplexity.corpus import checks, heads, windows
 from keras_perplexity.corpus import transformers_models as transformers
 from keras_perplexity.corpus.keras_models import ENCODER_DECODER, KerasModel
@@ -134,7 +135,7 @@ class LanguageModel:
         """Check the model, and split it where that is exact."""
         may_split = self.head is None and self._from_logits
         split = self._keras.split if self._keras and may_split else None
-        split = split if split and split.vocabulary_size > heads.FEW_CLASSES else None
+        split = split if split and split.vocabulary_size > FEW_CLASSES else None
         call = self._keras.call("both") if self._keras and split else self._call
 
         def predict(ids: np.ndarray) -> tuple[Array, Array]:
@@ -165,7 +166,7 @@ class LanguageModel:
         elif self._keras and split:
             if heads.agrees(output, logits := split.logits(hidden)):
                 self.head, self._call = logits, self._keras.call("hidden")
-        elif may_split and self._is_transformers and self.vocabulary_size > heads.FEW_CLASSES:
+        elif may_split and self._is_transformers and self.vocabulary_size > FEW_CLASSES:
             with contextlib.suppress(Exception):  # The whole model is always right.
                 if found := heads.split_transformers(
                     self._model, lambda: self.run(first, first >= 0)
