@@ -257,25 +257,25 @@ def test_a_function_that_was_traced_before_the_tape():
 
 @only("tensorflow")
 def test_the_number_of_scored_rows_is_no_constant_of_the_compiled_program():
-    from keras_perplexity._kernels import tile_rows, tiles
+    from keras_perplexity._kernels import tiles
 
-    labels, hidden, kernel, _ = map(tensor, problem((1, 1024)))
-    rows, head = tile_rows.Rows.of(labels >= 0), tiles.Head(None, False, "float32")
-    arguments = head, tiles._CPU, rows, labels, hidden[..., :4], hidden, kernel
-    program = framework.function(tiles._backward, jit_compile=True, autograph=False)
+    labels, hidden, kernel, _ = map(tensor, problem((1024,)))
+    head = tiles.Head(None, False, "float32")
+    arguments = head, tiles._CPU, True, True, labels >= 0, labels, hidden, kernel
+    program = framework.function(tiles._forward, jit_compile=True, autograph=False)
     text = program.experimental_get_compiler_ir(*arguments)("hlo")
-    assert "entry_computation_layout={(s32[1,1024]{1,0}, s32[1]{0}, " in text
+    assert "entry_computation_layout={(pred[1024]{0}, s32[1024]{0}, " in text
 
 
 @only("jax")
-@pytest.mark.parametrize(("training", "mib"), [(False, 32), (True, 512 + 32)])
-def test_memory_of_a_compiled_step(training, mib):
-    """The hidden states take 512 MiB. Training keeps one such array, for their gradient."""
+@pytest.mark.parametrize("training", [False, True])
+def test_memory_of_a_compiled_step(training):
+    """The hidden states alone take 512 MiB."""
     spec, loss = framework.ShapeDtypeStruct, TokenCrossentropy()
     lazy = LazyLogits(spec((32, 4096, 1024), "float32"), spec((1024, 262_144), "float32"))
     step = framework.jit(framework.grad(loss, 1) if training else loss)
     memory = step.lower(spec((32, 4096), "int32"), lazy).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < mib * 2**20
+    assert memory.temp_size_in_bytes < 32 * 2**20
 
 
 @only("torch")

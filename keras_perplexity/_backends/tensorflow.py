@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record  # Nothing public says whether a tape is recording.
@@ -126,7 +125,7 @@ class TensorFlowBackend(Backend):
         return super().mean_over_replicas(total, count)
 
     def full(self, shape: tuple[Any, ...], value: float, like: Array) -> Array:
-        return tf.fill(tuple(shape), tf.cast(np.float64(value), like.dtype))
+        return tf.fill(tuple(shape), tf.constant(value, like.dtype))
 
     def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
         return tf.cast(tf.matmul(a, b, transpose_a, transpose_b), dtype)

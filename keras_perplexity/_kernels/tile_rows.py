@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import keras
+
 from keras_perplexity._backends import Array, backend
 
 xp = backend.xp
@@ -80,7 +82,19 @@ def grouped(tokens: tuple[Any, ...], *arrays: Array) -> list[Array]:
     return [xp.reshape(x, (*shape, *x.shape[len(tokens) :])) for x in arrays]
 
 
-def padded(x: Array, multiple: int) -> Array:
-    """Add rows of zeros, so that a stream of sizes needs few compiled programs."""
-    groups, length, *rest = backend.shape(x)
-    return xp.concatenate([x, backend.full((groups, -length % multiple, *rest), 0, x)], 1)
+def padded(multiple: int, scored: Array, *others: Array) -> list[Array]:
+    """Where TensorFlow would compile for each size of a stream, join the rows and add some."""
+    if not _varies(scored):
+        return [scored, *others]
+    count, rank = math.prod(backend.shape(scored)), len(scored.shape)
+    arrays = [xp.reshape(x, (count, *x.shape[rank:])) for x in (scored, *others)]
+    return [keras.ops.pad(x, [(0, -count % multiple), (0, 0)][: len(x.shape)]) for x in arrays]
+
+
+def unpadded(x: Array, scored: Array) -> Array:
+    shape = backend.shape(scored)
+    return xp.reshape(x[: math.prod(shape)], (*shape, *x.shape[1:])) if _varies(scored) else x
+
+
+def _varies(x: Array) -> bool:
+    return backend.compiles_each_shape and (None in tuple(x.shape) or backend.is_concrete(x))

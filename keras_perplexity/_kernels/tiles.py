@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from keras_perplexity._arrays import dtype_name
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._kernels.formula import LOWEST
-from keras_perplexity._kernels.tile_rows import Block, Rows, fold, grouped, padded
+from keras_perplexity._kernels.tile_rows import Block, Rows, fold, grouped, padded, unpadded
 
 xp = backend.xp
 
@@ -60,19 +60,13 @@ def losses(
     With `top`, also 1 where the label is the first largest logit. With `slopes`, last, the
     gradient of each loss with respect to its row. All are 0 where nothing is scored.
     """
-    shape, sizes = backend.shape(scored), _sizes(scored)
-    labels, scored, hidden = grouped(shape, labels, scored, hidden)
-
-    def visit(block: Block, results: list[Array]) -> list[Array]:
-        # Where TensorFlow compiles only this, one program serves batches of every size.
-        arguments = block.read(labels), block.read(hidden), *weights
-        parts = backend.compiled(_forward)(head, sizes, top, slopes, *arguments)
-        return list(map(block.add, results, parts))
-
-    axes, like = [()] * (3 + top) + [(hidden.shape[-1],)] * slopes, backend.cast(labels, head.dtype)
-    results = [backend.full((*backend.shape(labels), *rest), 0, like) for rest in axes]
-    results = Rows.of(scored).fold(sizes.rows, sizes.few_rows, visit, results)
-    return [xp.reshape(x, (*shape, *rest)) for x, rest in zip(results, axes, strict=True)]
+    sizes, arrays = _sizes(scored), (scored, labels, hidden)
+    if not slopes:  # TensorFlow then compiles only a block's step, which serves any batch as it is.
+        return _forward(head, sizes, top, slopes, *arrays, *weights)
+    # Outside XLA, it would copy all the slopes for each block.
+    program = backend.compiled(_forward)
+    results = program(head, sizes, top, slopes, *padded(sizes.rows, *arrays), *weights)
+    return [unpadded(x, scored) for x in results]
 
 
 def weight_gradients(
@@ -83,10 +77,9 @@ def weight_gradients(
     The last axis of `factors` holds each row's upstream gradient, the label's `p - 1`, the shift
     and the logarithm of the total.
     """
-    arrays, sizes = grouped(backend.shape(scored), scored, labels, factors, hidden), _sizes(scored)
-    if backend.compiles_each_shape and (None in tuple(scored.shape) or backend.is_concrete(scored)):
-        arrays = [padded(x, sizes.rows) for x in arrays]
-    return backend.compiled(_backward)(head, sizes, Rows.of(arrays[0]), *arrays[1:], *weights)
+    sizes = _sizes(scored)
+    arrays = padded(sizes.rows, scored, labels, factors, hidden)
+    return backend.compiled(_backward)(head, sizes, *arrays, *weights)
 
 
 def _sizes(like: Array) -> _Sizes:
@@ -173,7 +166,23 @@ class _Tiles:
         return labels // self.per_shard * size + column if sharded else column, column == place
 
 
-def _forward(
+def _forward(head: Head, sizes: _Sizes, top: bool, slopes: bool, *arrays: Array) -> list[Array]:
+    shape, weights = backend.shape(arrays[0]), arrays[3:]
+    scored, labels, hidden = grouped(shape, *arrays[:3])
+    axes = [()] * (3 + top) + [(hidden.shape[-1],)] * slopes
+
+    def visit(block: Block, results: list[Array]) -> list[Array]:
+        arguments = block.read(labels), block.read(hidden), *weights
+        parts = backend.compiled(_forward_block)(head, sizes, top, slopes, *arguments)
+        # Results keep their final shape throughout, so that XLA can go on in their memory.
+        pairs = zip(grouped(shape, *results), parts, axes, strict=True)
+        return [xp.reshape(block.add(x, part), (*shape, *rest)) for x, part, rest in pairs]
+
+    results = [backend.full((*shape, *rest), 0, backend.cast(labels, head.dtype)) for rest in axes]
+    return Rows.of(scored).fold(sizes.rows, sizes.few_rows, visit, results)
+
+
+def _forward_block(
     head: Head, sizes: _Sizes, top: bool, slopes: bool, labels: Array, rows: Array, *weights: Array
 ) -> list[Array]:
     """The label's own term is kept apart: `1 - p` would cancel for a confident prediction."""
@@ -229,17 +238,10 @@ def _forward(
     return results
 
 
-def _backward(
-    head: Head,
-    sizes: _Sizes,
-    rows: Rows,
-    labels: Array,
-    factors: Array,
-    hidden: Array,
-    *weights: Array,
-) -> list[Array]:
+def _backward(head: Head, sizes: _Sizes, *arrays: Array) -> list[Array]:
     """Classes are the outer loop here, so that each tile's gradient is rounded and written once."""
-    tiles = _Tiles(head, sizes, hidden, weights)
+    scored, labels, factors, hidden = grouped(backend.shape(arrays[0]), *arrays[:4])
+    rows, tiles = Rows.of(scored), _Tiles(head, sizes, hidden, arrays[4:])
 
     def of_tile(first: Any, width: int, weights: tuple[Array, ...], results: Any) -> Any:
         def of_block(block: Block, sums: list[Array]) -> list[Array]:
@@ -267,7 +269,7 @@ def _backward(
             for x, axis, total in zip(results, tiles.axes, sums, strict=True)
         ]
 
-    return tiles.fold(of_tile, [xp.zeros_like(x) for x in weights])
+    return tiles.fold(of_tile, [xp.zeros_like(x) for x in tiles.weights])
 
 
 def _slope(tanh: Array) -> Array:
