@@ -165,6 +165,15 @@ def test_any_number_of_scored_rows_anywhere(count):
 
 
 @trains
+def test_one_hidden_state_without_other_axes():
+    label, hidden, kernel, _ = problem(())
+    with _routes.using("tiles"):
+        result = grad(lambda x: TokenCrossentropy()(label, LazyLogits(x, kernel)))(tensor(hidden))
+    expected = oracle.gradient(label[None], logits_of(hidden, kernel)[None], 1)[0] @ kernel.T
+    assert_close(result, expected, atol=1e-5)
+
+
+@trains
 def test_nothing_scored_has_a_gradient_of_zero():
     labels, *arrays = problem()
     loss = TokenCrossentropy(0)

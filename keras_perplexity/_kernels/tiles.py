@@ -3,9 +3,9 @@
 A loop runs over blocks of the scored rows. For each tile of classes, it updates each row's
 running maximum and total.
 
-The gradient of a row's hidden state is its weight times a vector that the same pass can add
-up, so a frozen head costs two products. The kernel's gradient needs each row's total first,
-and so a second pass with two more.
+The gradient of a row's hidden state is its weight times a vector, its slope, that the same
+pass can add up. So a frozen head costs two products. The kernel's gradient needs each row's
+total first, and so a second pass with two more.
 
 Slicing an axis that is spread over devices would gather it. So rows are cut into as many
 groups, and classes into as many shards, as there may be devices, and a tile takes the same
@@ -60,7 +60,7 @@ def losses(
     With `top`, also 1 where the label is the first largest logit. With `slopes`, last, the
     gradient of each loss with respect to its row. All are 0 where nothing is scored.
     """
-    sizes, arrays = _sizes(scored), (scored, labels, hidden)
+    sizes, arrays = _sizes(hidden), (scored, labels, hidden)
     if not slopes:  # TensorFlow then compiles only a block's step, which serves any batch as it is.
         return _forward(head, sizes, top, slopes, *arrays, *weights)
     # Outside XLA, it would copy all the slopes for each block.
@@ -77,7 +77,7 @@ def weight_gradients(
     The last axis of `factors` holds each row's upstream gradient, the label's `p - 1`, the shift
     and the logarithm of the total.
     """
-    sizes = _sizes(scored)
+    sizes = _sizes(hidden)
     arrays = padded(sizes.rows, scored, labels, factors, hidden)
     return backend.compiled(_backward)(head, sizes, *arrays, *weights)
 
