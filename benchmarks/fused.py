@@ -1,11 +1,12 @@
 """Whole steps through `FusedHead`, against Keras's loss with KerasHub's metric."""
 
 import functools
+import operator
 
 import keras
 import numpy as np
 from contestants import METRICS, compile_function
-from measure import BACKEND, extra_memory, framework, once, race
+from measure import BACKEND, extra_memory, framework, once, per_step, race
 
 from keras_perplexity import FusedHead, LazyLogits, TokenCrossentropy
 
@@ -27,8 +28,7 @@ def step(model, method, classes, shape, masked=0.0, batches=1):
     size, length = shape
     x, y = (rng.integers(n, size=(batches * size, length), dtype="int32") for n in (256, classes))
     weights = np.float32(rng.random(x.shape) >= masked)
-    call = getattr(model, method)
-    return lambda: call(x, y, sample_weight=weights, batch_size=size, verbose=0)
+    return lambda: per_step(getattr(model, method), x, y, sample_weight=weights, batch_size=size)
 
 
 def steps(methods, width, classes=50_257, shape=(8, 256), masks=(0.0,), batches=1, **options):
@@ -43,10 +43,12 @@ def steps(methods, width, classes=50_257, shape=(8, 256), masks=(0.0,), batches=
                 sizes = (shape[0] * shape[1], width), (width, classes)
                 product = keras.ops.matmul
                 product = compile_function(product) if BACKEND == "jax" else product
-                calls["product"] = functools.partial(product, *map(keras.random.normal, sizes))
+                calls["product"] = functools.partial(
+                    once, product, *map(keras.random.normal, sizes)
+                )
             notes = [f"{masked:.0%} masked"] * bool(masked) + list(options)
             work = ", ".join([method, "x".join(map(str, (*shape, width, classes))), *notes])
-            yield {"work": work, "ms": {k: t / batches for k, t in race(calls, rounds=3).items()}}
+            yield {"work": work, "ms": race(calls, rounds=3, timer=operator.call)}
 
 
 def memory():
@@ -56,7 +58,7 @@ def memory():
         call = step(model, method, 262_144, (4, 1024))
         call()
         work = f"{method}, 4x1024x32x262144"
-        yield {"work": work, "ms": {"fused": once(call)}, "mib": extra_memory(call)}
+        yield {"work": work, "ms": {"fused": call()}, "mib": extra_memory(call)}
 
 
 def against_linear_cross_entropy():
@@ -78,8 +80,7 @@ def against_linear_cross_entropy():
 
 def rows():
     both = "evaluate", "fit"
-    # TensorFlow takes a tenth of a second to start each call, which is no part of a step.
-    yield from steps(both, 32, batches=8 if BACKEND == "tensorflow" else 2)
+    yield from steps(both, 32, batches=2)
     yield from steps(both, 768, masks=(0.0, 0.5))
     yield from steps(["fit"], 768, frozen=True)
     yield from steps(both, 64, classes=256, batches=20)

@@ -40,6 +40,30 @@ def once(function, *args):
     return 1e3 * (time.perf_counter() - start)
 
 
+class _Clock(keras.callbacks.Callback):
+    def __init__(self):
+        super().__init__()
+        self.start, self.ends = None, []
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.start = self.start or time.perf_counter()
+
+    def on_train_batch_end(self, batch, logs=None):
+        float(logs["loss"])  # Waits for the step.
+        self.ends.append(time.perf_counter())
+
+    on_test_batch_begin, on_test_batch_end = on_train_batch_begin, on_train_batch_end
+
+
+def per_step(method, *args, **kwargs):
+    """Milliseconds for each step of `fit` or `evaluate`.
+
+    The call around them is left out: TensorFlow may idle for seconds as it closes its data set.
+    """
+    method(*args, **kwargs, verbose=0, callbacks=[clock := _Clock()])
+    return 1e3 * (clock.ends[-1] - clock.start) / len(clock.ends)
+
+
 def settle():
     """Wait until this process is idle, for at most half a second.
 
@@ -53,7 +77,7 @@ def settle():
             return
 
 
-def race(functions, arguments=tuple, rounds=5, repeats=1):
+def race(functions, arguments=tuple, rounds=5, repeats=1, timer=once):
     """Median milliseconds of each function. They take turns, so noise hits all alike."""
     times = {name: [] for name in functions}
     for turn in range(rounds + 1):
@@ -61,7 +85,7 @@ def race(functions, arguments=tuple, rounds=5, repeats=1):
             calls = []
             settle()
             while len(calls) < repeats and sum(calls) < 100:
-                calls.append(once(function, *wait(arguments())))
+                calls.append(timer(function, *wait(arguments())))
             times[name] += calls if turn else []
     return {name: statistics.median(values) for name, values in times.items()}
 

@@ -10,7 +10,7 @@ import fused
 import keras
 import numpy as np
 from contestants import MASKED, METRICS
-from measure import BACKEND, ON_GPU, extra_memory, framework, once, race, resident, wait
+from measure import BACKEND, ON_GPU, extra_memory, framework, once, per_step, race, resident, wait
 
 import keras_perplexity
 
@@ -125,10 +125,7 @@ def steps():
                 framework.compiler.reset()
             names = [name for name in models if method == "evaluate" or "Keras's" not in name]
             calls = {name: getattr(models[name], method) for name in names}
-            functions = {
-                n: lambda f=f: f(x, y, batch_size=size, verbose=0) for n, f in calls.items()
-            }
-            times = {name: ms / batches for name, ms in race(functions, rounds=4).items()}
+            times = race(calls, rounds=4, timer=lambda f: per_step(f, x, y, batch_size=size))
             yield {"step": method, "jit_compile": jit_compile, "bias": bias, "ms": times}
 
 

@@ -46,9 +46,9 @@ def row_sums(
     if first_pass:
         total[scored] = first_pass(scores, shift, scored, from_logits)
     else:
-        _sweep(exp_sum if from_logits else probability_sum, scores, scored, sums.dtype)
+        _sweep(exp_sum if from_logits else probability_sum, scores, scored, dtype)
     if from_logits and library.count_nonzero(overflowed := total > OVERFLOW):
-        _sweep(second_pass, scores, to_numpy(overflowed) & scored, sums.dtype)
+        _sweep(second_pass, scores, to_numpy(overflowed) & scored, dtype)
     return sums
 
 
@@ -66,7 +66,7 @@ def gradient(scores: Array, labels: Array, scored: Array, factors: Any, _: bool)
         rows[places] += of_label[index].reshape(-1)
         result[index] = cast(part, dtype_name(result))
 
-    _sweep(visit, scores, to_numpy(scored), shift.dtype)
+    _sweep(visit, scores, to_numpy(scored), dtype_name(shift))
     result[library.where(~scored)] = 0
     return result
 
@@ -93,16 +93,19 @@ def _cover(scored: np.ndarray, width: int, size: int) -> list[Index]:
     return [tuple(axis[part] for axis in positions) for (part,) in cut((count, width), size)]
 
 
-def _sweep(visit: Callable[..., None], scores: Array, scored: np.ndarray, dtype: Any) -> None:
+def _sweep(visit: Callable[..., None], scores: Array, scored: np.ndarray, dtype: str) -> None:
     """Call `visit(index, block, buffer)` on blocks of `dtype` whose rows are dense."""
     library, width = _library(scores), scores.shape[-1]
     size = _NUMPY_BLOCK if library is np else _BUFFER_VALUES
     capacity = min(max(size, width), scored.size * width)
     # Along a strided axis NumPy adds term by term, which loses small terms after a large one.
-    must_copy = scores.dtype != dtype or not has_dense_rows(scores)
+    must_copy = dtype_name(scores) != dtype or not has_dense_rows(scores)
 
     def work(indices: Iterator[Index]) -> None:
-        memory = library.empty(capacity, dtype=dtype, device=scores.device)
+        if str(scores.device) == "cpu":  # NumPy asks for huge pages, which are far fewer to map.
+            memory = beside(np.empty(capacity, dtype), scores)
+        else:
+            memory = scores.new_empty(capacity, dtype=getattr(library, dtype))
         for index in indices:
             block = scores[index]
             buffer = memory[: math.prod(block.shape)].reshape(block.shape)
