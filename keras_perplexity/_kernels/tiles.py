@@ -32,8 +32,9 @@ class _Sizes(NamedTuple):
 
 
 # A CPU's tile stays in its cache, and most multiply 16-bit floats many times slower than 32-bit
-# ones. An accelerator's tile must be large enough to hide the cost of a launch.
-_CPU = _Sizes(1024, 128, 1024 if backend.compiles_each_shape else 2048, narrow=False)
+# ones. XLA's products are slower on rows whose length is a power of two. An accelerator's tile
+# must be large enough to hide the cost of a launch.
+_CPU = _Sizes(1024, 128, 960 if backend.compiles_each_shape else 2048, narrow=False)
 _ACCELERATOR = _Sizes(2048, 256, 4096, narrow=True)
 
 
