@@ -89,7 +89,7 @@ def _cover(scored: np.ndarray, width: int, size: int) -> list[Index]:
         return [(...,)] if count else []
     if 2 * count > scored.size:
         return list(cut((*scored.shape, width), size))
-    positions = np.nonzero(scored)
+    positions, size = np.nonzero(scored), min(size, 2**21)  # Each block is then a copy.
     return [tuple(axis[part] for axis in positions) for (part,) in cut((count, width), size)]
 
 
