@@ -38,8 +38,9 @@ def are_probabilities(logits: Array, scored: Array) -> Array:
     if xp is np:
         first = int(scored.argmax())
         start = to_numpy(logits[(*_unravel(first, shape), slice(_FEW))]).tolist()
-        ends = first, scored.size - 1 - scored.ravel()[::-1].argmax()
-        return min(start) >= 0 and sum(start) <= 1.1 and check(read(np.array(ends)))
+        if min(start) < 0 or sum(start) > 1.1:
+            return False
+        return check(read(np.array([first, scored.size - 1 - scored.ravel()[::-1].argmax()])))
     flat, count = xp.reshape(scored, (-1,)), math.prod(shape)
     places = backend.arange(count, scored)
     # Unscored rows give 0 either way. A batch without tokens, of unknown size, has no ends.

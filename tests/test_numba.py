@@ -34,7 +34,8 @@ def test_exp_over_its_whole_range(width):
     scores = np.pad(x[:, None], [(0, 0), (0, width - 1)], constant_values=-np.inf)
     result, inside = totals(scores, True), np.float64(x[:-7])
     assert (abs(result[:-7] / np.exp(inside) - 1) < 2.5e-7 + 8e-8 * abs(inside)).all()
-    assert_close(result[-7:], [1, 0, 0, 0, *[np.exp(88.0)] * 3])
+    np.testing.assert_array_equal(result[-7:-3], [1, 0, 0, 0])
+    assert_close(result[-3:], [np.exp(88.0)] * 3)
 
 
 @pytest.mark.parametrize("bits", [0x7FC00000, 0xFFC00000, 0x7F800001, 0xFFFFFFFF])

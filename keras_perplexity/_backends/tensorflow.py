@@ -154,6 +154,7 @@ class TensorFlowBackend(Backend):
         def step(i: Array, state: Any) -> Any:
             return i + 1, body(i, state)
 
+        # Outside XLA, iterations would overlap, and each hold a block.
         return tf.while_loop(lambda i, _: i < count, step, (0, state), parallel_iterations=1)[1]
 
     def tracks_gradient(self, x: Array) -> bool:

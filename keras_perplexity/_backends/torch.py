@@ -43,10 +43,13 @@ class _WithGradients(torch.autograd.Function):
             raise NotImplementedError("`LazyLogits` has no second derivatives.")
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad
         ys, args = list(saved[: ctx.results]), saved[ctx.results :]
-        if needed[-ctx.inputs] and torch.compiler.is_compiling():
-            ys[-1] = ys[-1].clone()
-        elif needed[-ctx.inputs]:  # Through `data`, a retained graph does not mind the change.
-            ys[-1:], ctx.spent = [] if ctx.spent else [ys[-1].data], True
+        if needed[-ctx.inputs]:  # The last result is then there to be overwritten.
+            last = ys.pop()
+            if torch.compiler.is_compiling():
+                ys.append(last.clone())
+            elif not ctx.spent:
+                ys.append(last.data)  # Through `data`, a retained graph does not mind the change.
+                ctx.spent = True
         gradients = ctx.gradients(needed[-ctx.inputs :], upstream, ys, *args)
         return *[None] * (len(needed) - ctx.inputs), *gradients
 

@@ -34,16 +34,14 @@ class Block(NamedTuple):
         return xp.where(self.scored[(..., *[None] * (len(rows.shape) - 2))], rows, 0)
 
 
-class Rows(NamedTuple):
+class Rows:
     """For each group, the places of its rows with the scored ones first, and how many those are."""
 
-    order: Array
-    counts: Array
-
-    @classmethod
-    def of(cls, scored: Array) -> "Rows":
+    def __init__(self, scored: Array) -> None:
         flags = backend.cast(scored, "int32")
-        return cls(xp.argsort(-flags), xp.sum(flags, axis=1))
+        self.order, self.counts = xp.argsort(-flags), xp.sum(flags, axis=1)
+        most = xp.amax(self.counts)  # Read here, once: reading it waits for a device.
+        self.most = most if backend.compiles_each_shape else int(most)
 
     def fold(self, large: int, small: int, body: Callable[[Block, Any], Any], state: Any) -> Any:
         """Fold `body(block, state)` over only as many blocks as hold the scored rows."""
@@ -54,9 +52,9 @@ class Rows(NamedTuple):
             places = backend.take_rows(self.order, xp.where(scored, ranks, 0))
             return body(Block(places, scored), state)
 
-        count, length = xp.amax(self.counts), self.order.shape[1]
+        count, length = self.most, self.order.shape[1]
         if not backend.compiles_each_shape:
-            return fold(int(count), large, step, state)
+            return fold(count, large, step, state)
         # Sizes are fixed. Each small block reads the kernel again, so many become one large one.
         spare, done = large // 4, 0
         if length is None or length + spare >= large:

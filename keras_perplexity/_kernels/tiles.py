@@ -180,7 +180,7 @@ def _forward(head: Head, sizes: _Sizes, top: bool, slopes: bool, *arrays: Array)
         return [xp.reshape(block.add(x, part), (*shape, *rest)) for x, part, rest in pairs]
 
     results = [backend.full((*shape, *rest), 0, backend.cast(labels, head.dtype)) for rest in axes]
-    return Rows.of(scored).fold(sizes.rows, sizes.few_rows, visit, results)
+    return Rows(scored).fold(sizes.rows, sizes.few_rows, visit, results)
 
 
 def _forward_block(
@@ -225,12 +225,13 @@ def _forward_block(
     shift = xp.maximum(state["shift"], target)
     decay = xp.exp(state["shift"] - shift)
     others = decay * state["others"]
-    total, log_total = others + xp.exp(target - shift), xp.log1p(others + xp.expm1(target - shift))
+    log_total = xp.log1p(others + xp.expm1(target - shift))
     results = [log_total + (shift - target), shift, log_total]
     if top:
         is_top = (target >= state["shift"]) & (target > state["earlier"])
         results.append(backend.cast(is_top, head.dtype))
     if slopes:
+        total = others + xp.exp(target - shift)
         own = backend.cast(backend.gather(weights[0], labels, tiles.axes[0].number), head.dtype)
         own *= (others / total * (_slope(target / head.soft_cap) if head.soft_cap else 1))[:, None]
         state["slopes"] *= (decay / total)[:, None]
@@ -242,7 +243,7 @@ def _forward_block(
 def _backward(head: Head, sizes: _Sizes, *arrays: Array) -> list[Array]:
     """Classes are the outer loop here, so that each tile's gradient is rounded and written once."""
     scored, labels, factors, hidden = grouped(backend.shape(arrays[0]), *arrays[:4])
-    rows, tiles = Rows.of(scored), _Tiles(head, sizes, hidden, arrays[4:])
+    rows, tiles = Rows(scored), _Tiles(head, sizes, hidden, arrays[4:])
 
     def of_tile(first: Any, width: int, weights: tuple[Array, ...], results: Any) -> Any:
         def of_block(block: Block, sums: list[Array]) -> list[Array]:
