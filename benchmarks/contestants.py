@@ -9,7 +9,7 @@ import keras_hub
 from measure import BACKEND, ON_GPU, framework
 
 import keras_perplexity
-from keras_perplexity import _routes
+from keras_perplexity._kernels import routes as _routes
 
 METRICS = {"ours": keras_perplexity.Perplexity, "KerasHub": keras_hub.metrics.Perplexity}
 MASKED = 0

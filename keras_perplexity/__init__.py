@@ -1,9 +1,9 @@
 """Perplexity for Keras 3: right in every case, and fast on TensorFlow, JAX and PyTorch."""
 
 from keras_perplexity.byte_lengths import token_bytes
-from keras_perplexity.corpus.comparison import compare
 from keras_perplexity.corpus.evaluation import evaluate_corpus
-from keras_perplexity.corpus.report import Report
+from keras_perplexity.corpus.report.comparison import compare
+from keras_perplexity.corpus.report.report import Report
 from keras_perplexity.functional import distribution_perplexity, perplexity, token_nll
 from keras_perplexity.fused_head import FusedHead
 from keras_perplexity.lazy_logits import LazyLogits

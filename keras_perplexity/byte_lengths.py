@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity._arguments import integer
+from keras_perplexity._core.arguments import integer
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 

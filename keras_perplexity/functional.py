@@ -6,10 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity import _arguments, _faults, _inputs, _tokens
-from keras_perplexity._arguments import MaskTokenId
-from keras_perplexity._arrays import cast, dtype_name, entry_point, namespace, sum_tokens, to_numpy
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.arrays import (
+    cast,
+    dtype_name,
+    entry_point,
+    namespace,
+    sum_tokens,
+    to_numpy,
+)
+from keras_perplexity._core import arguments as _arguments
+from keras_perplexity._core import errors as _faults
+from keras_perplexity._core import inputs as _inputs
+from keras_perplexity._core import tokens as _tokens
+from keras_perplexity._core.arguments import MaskTokenId
 from keras_perplexity.lazy_logits import LazyLogits
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_perplexity import _keras, _tokens
-from keras_perplexity._arrays import beside, entry_point
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._inputs import read_batch, to_ids
-from keras_perplexity._projection import Projection
-from keras_perplexity._sources import Losses
-from keras_perplexity._split import Split, refusal
+from keras_perplexity._backends.arrays import beside, entry_point
+from keras_perplexity._core import tokens as _tokens
+from keras_perplexity._core.inputs import read_batch, to_ids
+from keras_perplexity._core.sources import Losses
+from keras_perplexity._fused.projection import Projection
+from keras_perplexity._fused.split import Split, refusal
+from keras_perplexity._keras import internals as _keras
 from keras_perplexity.losses import TokenCrossentropy
 from keras_perplexity.metrics import BitsPerByte, Perplexity
 

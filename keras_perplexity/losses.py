@@ -4,13 +4,15 @@ from typing import Any
 
 import keras
 
-from keras_perplexity import _arguments, _keras, _tokens
-from keras_perplexity._arguments import MaskTokenId
-from keras_perplexity._arrays import as_array, cast, dtype_name, entry_point, sum_tokens
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._inputs import Batch, read_batch, read_scores
-from keras_perplexity._projection import Projection
-from keras_perplexity._sources import Losses
+from keras_perplexity._backends.arrays import as_array, cast, dtype_name, entry_point, sum_tokens
+from keras_perplexity._core import arguments as _arguments
+from keras_perplexity._core import tokens as _tokens
+from keras_perplexity._core.arguments import MaskTokenId
+from keras_perplexity._core.inputs import Batch, read_batch, read_scores
+from keras_perplexity._core.sources import Losses
+from keras_perplexity._fused.projection import Projection
+from keras_perplexity._keras import internals as _keras
 from keras_perplexity.lazy_logits import LazyLogits
 
 Shape = tuple[int | None, ...]

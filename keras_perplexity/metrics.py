@@ -11,9 +11,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_perplexity import _arguments, _faults, _keras, _running_sums, _tokens
-from keras_perplexity._arguments import MaskTokenId
-from keras_perplexity._arrays import (
+from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.arrays import (
     as_array,
     cast,
     clip,
@@ -24,8 +23,13 @@ from keras_perplexity._arrays import (
     sum_tokens,
     to_numpy,
 )
-from keras_perplexity._backends import Array, backend
-from keras_perplexity._inputs import read_batch
+from keras_perplexity._core import arguments as _arguments
+from keras_perplexity._core import errors as _faults
+from keras_perplexity._core import running_sums as _running_sums
+from keras_perplexity._core import tokens as _tokens
+from keras_perplexity._core.arguments import MaskTokenId
+from keras_perplexity._core.inputs import read_batch
+from keras_perplexity._keras import internals as _keras
 
 
 def _add_batch(tokens: _tokens.Tokens, state: Array) -> Array:

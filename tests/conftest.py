@@ -15,7 +15,7 @@ if not HAS_GPU:
 @pytest.fixture(params=["numba", "no numba"])
 def both_installs(request):
     """Run a test as with the `fast` extra, whatever the size of its input, and as without."""
-    from keras_perplexity import _routes
+    from keras_perplexity._kernels import routes as _routes
 
     with _routes.using(**{"first" if request.param == "numba" else "without": "numba"}):
         yield

@@ -7,7 +7,8 @@ import oracle
 import pytest
 from helpers import array, assert_close, batch, framework, only, run, softmax
 
-from keras_perplexity import _routes, token_nll
+from keras_perplexity import token_nll
+from keras_perplexity._kernels import routes as _routes
 
 pytestmark = [only("jax"), pytest.mark.cpu]
 

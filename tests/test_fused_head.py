@@ -15,7 +15,8 @@ from helpers import (
     trains,
 )
 
-from keras_perplexity import BitsPerByte, FusedHead, Perplexity, TokenCrossentropy, _routes
+from keras_perplexity import BitsPerByte, FusedHead, Perplexity, TokenCrossentropy
+from keras_perplexity._kernels import routes as _routes
 
 V = 1100
 X, Y = padded_text(vocabulary=V)

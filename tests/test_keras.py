@@ -17,7 +17,8 @@ from helpers import (
     trains,
 )
 
-from keras_perplexity import BitsPerByte, Perplexity, TokenCrossentropy, _keras
+from keras_perplexity import BitsPerByte, Perplexity, TokenCrossentropy
+from keras_perplexity._keras import internals as _keras
 
 pytestmark = pytest.mark.keras
 X, Y = padded_text()

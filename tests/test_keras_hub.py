@@ -9,7 +9,8 @@ import pytest
 from corpora import SCRIPTS, bigram, bpe, evaluate, sentencepiece_proto
 from helpers import array, assert_close, only
 
-from keras_perplexity import FusedHead, Perplexity, TokenCrossentropy, _routes, token_bytes
+from keras_perplexity import FusedHead, Perplexity, TokenCrossentropy, token_bytes
+from keras_perplexity._kernels import routes as _routes
 
 pytestmark = [
     pytest.mark.hub,

@@ -23,10 +23,10 @@ from keras_perplexity import (
     LazyLogits,
     Perplexity,
     TokenCrossentropy,
-    _routes,
     perplexity,
     token_nll,
 )
+from keras_perplexity._kernels import routes as _routes
 
 
 def problem(shape=(3, 5), vocabulary=2100, width=6, seed=0):
@@ -266,7 +266,7 @@ def test_a_function_that_was_traced_before_the_tape():
 
 @only("tensorflow")
 def test_the_number_of_scored_rows_is_no_constant_of_the_compiled_program():
-    from keras_perplexity._kernels import tiles
+    from keras_perplexity._fused import tiles
 
     labels, hidden, kernel, _ = map(tensor, problem((1024,)))
     head = tiles.Head(None, False, "float32")

@@ -5,8 +5,9 @@ import oracle
 import pytest
 from helpers import assert_close, batch, only, python
 
-from keras_perplexity import _routes, token_nll
+from keras_perplexity import token_nll
 from keras_perplexity._kernels import numba
+from keras_perplexity._kernels import routes as _routes
 
 
 def totals(scores, from_logits, scored=True):

@@ -10,7 +10,7 @@ import pytest
 from helpers import only
 
 from keras_perplexity import Report, compare, evaluate_corpus
-from keras_perplexity.corpus.statistics import t_quantile
+from keras_perplexity.corpus.report.statistics import t_quantile
 from keras_perplexity.corpus.windows import Protocol
 
 pytestmark = only("numpy")  # Nothing here depends on the backend.

@@ -5,7 +5,8 @@ import oracle
 import pytest
 from helpers import BACKEND, assert_close, batch, gradient, run, softmax
 
-from keras_perplexity import TokenCrossentropy, _routes, token_nll
+from keras_perplexity import TokenCrossentropy, token_nll
+from keras_perplexity._kernels import routes as _routes
 
 MODES = {
     "numba": dict.fromkeys(["numpy", "jax", "tensorflow", "torch"], "eager"),

@@ -7,8 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity._arrays import beside, cast, dtype_name, has_dense_rows, pick, to_numpy
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.arrays import (
+    beside,
+    cast,
+    dtype_name,
+    has_dense_rows,
+    pick,
+    to_numpy,
+)
 from keras_perplexity._kernels.formula import LOWEST, OVERFLOW
 from keras_perplexity._kernels.threads import share
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity._arrays import dtype_name
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.arrays import dtype_name
 
 xp = backend.xp
 

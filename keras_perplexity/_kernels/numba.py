@@ -12,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from keras_perplexity._arrays import dtype_name
+from keras_perplexity._backends.arrays import dtype_name
 from keras_perplexity._kernels import blocks
 from keras_perplexity._kernels.threads import share
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from keras_perplexity import _routes
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._kernels import tiles
-from keras_perplexity._kernels.tiles import Head
+from keras_perplexity._fused import tiles
+from keras_perplexity._fused.tiles import Head
+from keras_perplexity._kernels import routes as _routes
 
 
 # Without the tag, the compiler gives each call a copy of logits that it has computed.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from keras_perplexity._arrays import beside, cast, clip, namespace, to_numpy
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.arrays import beside, cast, clip, namespace, to_numpy
 from keras_perplexity._kernels import blocks, threads
 
 

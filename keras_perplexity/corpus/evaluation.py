@@ -8,16 +8,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_perplexity._arguments import integer
-from keras_perplexity._arrays import entry_point
 from keras_perplexity._backends import backend
-from keras_perplexity.corpus import tokenizers, windows
-from keras_perplexity.corpus.figures import exp
+from keras_perplexity._backends.arrays import entry_point
+from keras_perplexity._core.arguments import integer
+from keras_perplexity.corpus import windows
 from keras_perplexity.corpus.ledger import Ledger
-from keras_perplexity.corpus.models import LanguageModel, Model, unwrap
-from keras_perplexity.corpus.report import Report
+from keras_perplexity.corpus.models.language_model import LanguageModel, Model, unwrap
+from keras_perplexity.corpus.report.figures import exp
+from keras_perplexity.corpus.report.report import Report
 from keras_perplexity.corpus.scorer import Scorer
-from keras_perplexity.corpus.sequences import Reader
+from keras_perplexity.corpus.text import tokenizers
+from keras_perplexity.corpus.text.sequences import Reader
 
 
 @entry_point

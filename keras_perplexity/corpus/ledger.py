@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity.corpus import storage
-from keras_perplexity.corpus.report import Report
+from keras_perplexity.corpus.report import storage
+from keras_perplexity.corpus.report.report import Report
 from keras_perplexity.corpus.windows import Protocol, Window, WindowBatch
 
 

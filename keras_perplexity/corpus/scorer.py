@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity import _inputs, _tokens
-from keras_perplexity._arrays import namespace, take, to_numpy
 from keras_perplexity._backends import backend
-from keras_perplexity._faults import NEGATIVE_PROBABILITY, NOT_LOGITS, BadValueError
+from keras_perplexity._backends.arrays import namespace, take, to_numpy
+from keras_perplexity._core import inputs as _inputs
+from keras_perplexity._core import tokens as _tokens
+from keras_perplexity._core.errors import NEGATIVE_PROBABILITY, NOT_LOGITS, BadValueError
 from keras_perplexity.corpus import divergence, windows
-from keras_perplexity.corpus.models import LanguageModel
+from keras_perplexity.corpus.models.language_model import LanguageModel
 from keras_perplexity.lazy_logits import LazyLogits
 
 _BLOCK_VALUES = 2**25  # Of the predictions that a head builds at a time.

@@ -5,7 +5,8 @@ import numpy as np
 import oracle
 from helpers import array, assert_close
 
-from keras_perplexity import BitsPerByte, FusedHead, Perplexity, TokenCrossentropy, _routes
+from keras_perplexity import BitsPerByte, FusedHead, Perplexity, TokenCrossentropy
+from keras_perplexity._kernels import routes as _routes
 
 V, RATE = 64, 0.5
 rng = np.random.default_rng(0)

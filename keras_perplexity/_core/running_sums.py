@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
-from keras_perplexity._arrays import beside, cast, dtype_name, namespace, readable, stack
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.arrays import beside, cast, dtype_name, namespace, readable, stack
 
 
 def add(state: Array, values: Array) -> Array:

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from keras_perplexity.corpus import statistics
-from keras_perplexity.corpus.figures import exp
-from keras_perplexity.corpus.report import ONE_TEXT, Report, clusters, has_several
+from keras_perplexity.corpus.report import statistics
+from keras_perplexity.corpus.report.figures import exp
+from keras_perplexity.corpus.report.report import ONE_TEXT, Report, clusters, has_several
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

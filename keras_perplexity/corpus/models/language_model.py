@@ -8,13 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_perplexity._arrays import is_float, namespace
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._inputs import read_scores
-from keras_perplexity._routes import FEW_CLASSES
-from keras_perplexity.corpus import checks, heads, windows
-from keras_perplexity.corpus import transformers_models as transformers
-from keras_perplexity.corpus.keras_models import ENCODER_DECODER, KerasModel
+from keras_perplexity._backends.arrays import is_float, namespace
+from keras_perplexity._core.inputs import read_scores
+from keras_perplexity._kernels.routes import FEW_CLASSES
+from keras_perplexity.corpus import windows
+from keras_perplexity.corpus.models import checks, heads
+from keras_perplexity.corpus.models import transformers_models as transformers
+from keras_perplexity.corpus.models.keras_models import ENCODER_DECODER, KerasModel
 from keras_perplexity.fused_head import FusedHead
 from keras_perplexity.lazy_logits import LazyLogits
 

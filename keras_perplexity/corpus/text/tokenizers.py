@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity.corpus.documents import read_ids
+from keras_perplexity.corpus.text.documents import read_ids
 
 
 def carried_by(model: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_perplexity import _keras
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._split import CannotSplitError, Split
+from keras_perplexity._fused.split import CannotSplitError, Split
+from keras_perplexity._keras import internals as _keras
 
 # What KerasHub's multimodal models take besides text. They accept none of each.
 _OTHER_MEDIA = {

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_perplexity._arrays import beside, dtype_name, has_dense_rows, to_numpy
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._faults import warn
+from keras_perplexity._backends.arrays import beside, dtype_name, has_dense_rows, to_numpy
+from keras_perplexity._core.errors import warn
 
 
 class Facts(NamedTuple):
@@ -230,7 +230,8 @@ _functions: dict[str, Callable[..., Array]] = {}
 def function(name: Any) -> Callable[..., Array]:
     """The function in `_kernels` that a route names."""
     if name not in _functions:
-        _functions[name] = pkgutil.resolve_name(f"{__package__}._kernels.{name}")
+        package = "_fused" if name.startswith("tiles:") else "_kernels"
+        _functions[name] = pkgutil.resolve_name(f"keras_perplexity.{package}.{name}")
     return _functions[name]
 
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from keras_perplexity._inputs import to_ids
-from keras_perplexity.corpus import documents
-from keras_perplexity.corpus.documents import Ids
-from keras_perplexity.corpus.tokenizers import Tokenizer
+from keras_perplexity._core.inputs import to_ids
+from keras_perplexity.corpus.text import documents
+from keras_perplexity.corpus.text.documents import Ids
+from keras_perplexity.corpus.text.tokenizers import Tokenizer
 from keras_perplexity.corpus.windows import Protocol
 
 T = TypeVar("T")

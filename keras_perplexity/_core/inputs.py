@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_perplexity import _keras
-from keras_perplexity._arrays import as_array, cast, clip, dtype_name, is_float, namespace
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._projection import Projection
-from keras_perplexity._sources import Scores, Source
+from keras_perplexity._backends.arrays import as_array, cast, clip, dtype_name, is_float, namespace
+from keras_perplexity._core.sources import Scores, Source
+from keras_perplexity._fused.projection import Projection
+from keras_perplexity._keras import internals as _keras
 from keras_perplexity.lazy_logits import LazyLogits
 
 NOT_AN_ID = -(2**31)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity import _projection
-from keras_perplexity._arrays import to_numpy
 from keras_perplexity._backends import Array
-from keras_perplexity._kernels.tiles import Head
-from keras_perplexity.corpus import checks
-from keras_perplexity.corpus import transformers_models as transformers
+from keras_perplexity._backends.arrays import to_numpy
+from keras_perplexity._fused import projection as _projection
+from keras_perplexity._fused.tiles import Head
+from keras_perplexity.corpus.models import checks
+from keras_perplexity.corpus.models import transformers_models as transformers
 from keras_perplexity.lazy_logits import LazyLogits
 
 

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-from keras_perplexity._arrays import as_array, dtype_name, is_scalar, to_numpy, unbox
-from keras_perplexity._faults import warn
+from keras_perplexity._backends.arrays import as_array, dtype_name, is_scalar, to_numpy, unbox
+from keras_perplexity._core.errors import warn
 
 MaskTokenId: TypeAlias = int | Iterable[int] | None
 

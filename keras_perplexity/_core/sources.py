@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_perplexity import _routes
-from keras_perplexity._arrays import beside, cast, namespace, to_numpy
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._probabilities import are_probabilities
+from keras_perplexity._backends.arrays import beside, cast, namespace, to_numpy
+from keras_perplexity._core.probabilities import are_probabilities
+from keras_perplexity._kernels import routes as _routes
 
 
 class Computed(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity._arrays import beside, cast, dtype_name, namespace, take, to_numpy
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.arrays import beside, cast, dtype_name, namespace, take, to_numpy
 
 _EPSILON = {"bfloat16": 2**-7, "float16": 2**-10}
 _FEW = 8

@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from keras_perplexity import _keras
 from keras_perplexity._backends import Array
+from keras_perplexity._keras import internals as _keras
 from keras_perplexity.lazy_logits import LazyLogits
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_perplexity._arrays import as_array, dtype_name, is_float, to_numpy, unbox
+from keras_perplexity._backends.arrays import as_array, dtype_name, is_float, to_numpy, unbox
 
 _ID_KEYS, _MASK_KEYS = ("input_ids", "token_ids"), ("attention_mask", "padding_mask")
 _UNLABELLED = -100

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from keras_perplexity._arrays import dtype_name, to_numpy
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._faults import NOT_LOGITS
+from keras_perplexity._backends.arrays import dtype_name, to_numpy
+from keras_perplexity._core.errors import NOT_LOGITS
 
 ROWS, LENGTH = 4, 6
 

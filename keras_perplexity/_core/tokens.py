@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_perplexity import _faults, _inputs, _keras
-from keras_perplexity._arrays import (
+from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.arrays import (
     beside,
     cast,
     clip,
@@ -17,9 +17,11 @@ from keras_perplexity._arrays import (
     take,
     to_numpy,
 )
-from keras_perplexity._backends import Array, backend
-from keras_perplexity._inputs import Batch
-from keras_perplexity._sources import Computed
+from keras_perplexity._core import errors as _faults
+from keras_perplexity._core import inputs as _inputs
+from keras_perplexity._core.inputs import Batch
+from keras_perplexity._core.sources import Computed
+from keras_perplexity._keras import internals as _keras
 
 
 class Options(NamedTuple):

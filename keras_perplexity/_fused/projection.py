@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from keras_perplexity import _keras, _routes
-from keras_perplexity._arrays import as_array, cast, dtype_name, is_float
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._kernels.tiles import Head
-from keras_perplexity._sources import Computed, Scores, Source
+from keras_perplexity._backends.arrays import as_array, cast, dtype_name, is_float
+from keras_perplexity._core.sources import Computed, Scores, Source
+from keras_perplexity._fused.tiles import Head
+from keras_perplexity._keras import internals as _keras
+from keras_perplexity._kernels import routes as _routes
 from keras_perplexity.lazy_logits import LazyLogits
 
 xp = backend.xp

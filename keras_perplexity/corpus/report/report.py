@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity.corpus import statistics, storage
-from keras_perplexity.corpus.figures import DocumentFigures, Figures, exp
+from keras_perplexity.corpus.report import statistics, storage
+from keras_perplexity.corpus.report.figures import DocumentFigures, Figures, exp
 from keras_perplexity.corpus.windows import Protocol
 
 _TEXT_SIZES = ("document_words", "document_characters", "document_bytes")
@@ -153,7 +153,7 @@ class Report(Figures):
 
     def plot(self) -> Any:
         """Return a matplotlib figure of loss by position and its spread over documents."""
-        from keras_perplexity.corpus.plot import draw
+        from keras_perplexity.corpus.report.plot import draw
 
         nll, tokens = self._per_document("nll"), self._per_document("tokens")
         columns = self.columns

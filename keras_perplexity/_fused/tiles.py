@@ -16,10 +16,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from keras_perplexity._arrays import dtype_name
 from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.arrays import dtype_name
+from keras_perplexity._fused.tile_rows import Block, Rows, fold, grouped, padded, unpadded
 from keras_perplexity._kernels.formula import LOWEST
-from keras_perplexity._kernels.tile_rows import Block, Rows, fold, grouped, padded, unpadded
 
 xp = backend.xp
 

@@ -1,0 +1,1 @@
+"""From hidden states to losses, without building the logits."""

@@ -1,0 +1,1 @@
+"""All that leans on behaviour that Keras does not document."""

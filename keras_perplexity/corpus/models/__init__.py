@@ -1,0 +1,1 @@
+"""Runs the models that users pass, after checking that they can give a right figure."""

@@ -1,0 +1,1 @@
+"""From documents, as users hold them, to sequences of token ids."""
