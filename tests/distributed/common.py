@@ -2,8 +2,8 @@
 
 import keras
 import numpy as np
-import oracle
-from helpers import array, assert_close
+from support import oracle
+from support.helpers import array, assert_close
 
 from keras_perplexity import BitsPerByte, FusedHead, Perplexity, TokenCrossentropy
 from keras_perplexity._kernels import routes as _routes

@@ -6,10 +6,10 @@ import re
 import jax
 import keras
 import numpy as np
-import oracle
 from common import build, check_evaluate_and_fit
-from helpers import assert_close, batch
 from jax.sharding import NamedSharding, PartitionSpec
+from support import oracle
+from support.helpers import assert_close, batch
 
 from keras_perplexity import LazyLogits, Perplexity, TokenCrossentropy
 

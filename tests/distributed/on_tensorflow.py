@@ -8,9 +8,9 @@ tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfigur
 
 def main():
     import numpy as np
-    import oracle
     from common import TABLE, WEIGHTS, X, Y, build, check_evaluate_and_fit
-    from helpers import assert_close
+    from support import oracle
+    from support.helpers import assert_close
 
     from keras_perplexity import Perplexity, TokenCrossentropy
 

@@ -6,7 +6,7 @@ import pathlib
 import keras
 import torch.distributed as dist
 from common import BATCHES, TABLE, WEIGHTS, X, Y, build, check_evaluate_and_fit, expected
-from helpers import assert_close
+from support.helpers import assert_close
 
 from keras_perplexity import Perplexity
 
