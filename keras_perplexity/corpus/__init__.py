@@ -1,4 +1,13 @@
-"""Perplexity of whole corpora."""
+"""Perplexity of whole corpora.
+
+`evaluation` drives a run, in which each document passes through these steps:
+
+1. `text` turns it into token ids.
+2. `windows` cuts the ids into windows that fit the model.
+3. `batching` groups windows of similar length.
+4. `scorer` runs the `models` on a batch, and returns figures for each position.
+5. `ledger` adds those up, and makes a `report` of the sums.
+"""
 
 import sys
 

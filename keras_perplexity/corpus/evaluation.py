@@ -1,24 +1,35 @@
-"""`evaluate_corpus`: streams documents through a model and keeps only sums."""
+"""`evaluate_corpus`: streams documents through a model and keeps only sums.
+
+This module checks the arguments and connects the steps that the package's docstring lists.
+"""
 
 import contextlib
-import sys
 from collections.abc import Iterator
-from typing import Any
-
-import keras
-import numpy as np
+from typing import Any, NamedTuple
 
 from keras_perplexity._backends import backend
 from keras_perplexity._backends.arrays import entry_point
 from keras_perplexity._core.arguments import integer
-from keras_perplexity.corpus import windows
+from keras_perplexity.corpus import batching, windows
 from keras_perplexity.corpus.ledger import Ledger
 from keras_perplexity.corpus.models.language_model import LanguageModel, Model, unwrap
-from keras_perplexity.corpus.report.figures import exp
+from keras_perplexity.corpus.progress import ProgressBar
+from keras_perplexity.corpus.report.protocol import Protocol
 from keras_perplexity.corpus.report.report import Report
 from keras_perplexity.corpus.scorer import Scorer
 from keras_perplexity.corpus.text import tokenizers
 from keras_perplexity.corpus.text.sequences import Reader
+
+# A report has sums for each position of the window, so a limit keeps them within memory.
+_MAX_CONTEXT_LENGTH = 2**24
+
+
+class _Sizes(NamedTuple):
+    """The sizes that the user chose, checked and as Python ints."""
+
+    context_length: int
+    stride: int
+    batch_size: int | None
 
 
 @entry_point
@@ -72,55 +83,44 @@ def evaluate_corpus(
         ValueError: For documents, a tokenizer or a model that would give a wrong figure.
             Whatever interrupts a run carries `partial_report`, of the documents that are done.
 
+    >>> import numpy as np
     >>> uniform = lambda ids: np.ones((*ids.shape, 4))
     >>> report = evaluate_corpus(uniform, [[0, 1, 2, 3], [3, 1]], context_length=2, verbose=0)
     >>> report.tokens, round(report.perplexity, 4)
     (4, 4.0)
     """
-    context_length = integer(context_length, "context_length", 1, 2**24)
-    stride = context_length if stride is None else integer(stride, "stride", 1, context_length)
-    batch_size = None if batch_size is None else integer(batch_size, "batch_size", 1)
+    sizes = _read_sizes(context_length, stride, batch_size)
     if verbose not in ("auto", 0, 1, 2):
         raise ValueError(f'`verbose` must be "auto", 0, 1 or 2. Received: verbose={verbose!r}')
+
     ledger = None
     try:
-        reader = Reader(
-            documents,
-            prompts,
-            tokenizers.carried_by(unwrap(model)) if tokenizer is None else tokenizer,
-        )
-        with contextlib.ExitStack() as scopes:
-            for part in (model, head, reference):
-                scopes.enter_context(backend.inference(part))
-            options = bool(from_logits), context_length, batch_size
-            models = [LanguageModel(model, head, "model", *options)]
-            if reference is not None:
-                models.append(LanguageModel(reference, None, "reference", *options))
-            scorer = Scorer(models, bool(from_logits))
+        if tokenizer is None:
+            tokenizer = tokenizers.carried_by(unwrap(model))
+        reader = Reader(documents, prompts, tokenizer)
+        with _inference_mode(model, head, reference):
+            scorer = _make_scorer(model, head, reference, sizes, from_logits=bool(from_logits))
             bos_token_id = _choose_bos(bos_token_id, reader.start, scorer.vocabulary_size)
-            protocol = windows.Protocol(
-                context_length,
-                stride,
-                bos_token_id,
-                bool(repeat_bos) and bos_token_id is not None,
-                scorer.vocabulary_size,
-                bool(full_last_window),
-                prompts is not None,
+            protocol = Protocol(
+                context_length=sizes.context_length,
+                stride=sizes.stride,
+                bos_token_id=bos_token_id,
+                repeat_bos=bool(repeat_bos) and bos_token_id is not None,
+                vocabulary_size=scorer.vocabulary_size,
+                full_last_window=bool(full_last_window),
+                prompted=prompts is not None,
             )
-            ledger, progress = Ledger(protocol, scorer.names, bool(keep_tokens)), _Progress(verbose)
-            for batch in _batches(reader, ledger, models, protocol, batch_size):
-                figures = scorer.figures(batch)
+            ledger = Ledger(protocol, keep_tokens=bool(keep_tokens))
+            progress = ProgressBar(verbose)
+
+            shapes = _batch_shapes(scorer.models, sizes)
+            every_window = _read_windows(reader, protocol, ledger, max_length=shapes.max_length)
+            for batch in batching.batches(every_window, shapes):
+                figures = scorer.score(batch)
                 ledger.add(batch, figures)
-                expected = (
-                    reader.size and ledger.windows_read * reader.size // ledger.documents_read
-                )
-                progress.advance(len(batch.windows), figures, expected)
-        ledger.close()
-        if (report := ledger.report()) is None:
-            raise ValueError(
-                f"Nothing to score in {ledger.documents_read} documents. A document needs two "
-                "tokens, or one with `bos_token_id`."
-            )
+                expected = _estimate_window_count(reader, ledger)
+                progress.advance(figures, windows=len(batch.windows), expected_windows=expected)
+        report = _final_report(ledger)
     except BaseException as error:
         _attach_partial_report(error, ledger)
         raise
@@ -128,79 +128,122 @@ def evaluate_corpus(
     return report
 
 
-def _choose_bos(given: Any, start: int | None, vocabulary_size: int) -> int | None:
-    chosen = start if given is None else given
-    bos = None if chosen is None else integer(chosen, "bos_token_id", 0, vocabulary_size - 1)
-    if start not in (None, bos):
+def _read_sizes(context_length: Any, stride: Any, batch_size: Any) -> _Sizes:
+    context_length = integer(context_length, "context_length", low=1, high=_MAX_CONTEXT_LENGTH)
+    if stride is None:
+        stride = context_length
+    stride = integer(stride, "stride", low=1, high=context_length)
+    if batch_size is not None:
+        batch_size = integer(batch_size, "batch_size", low=1)
+    return _Sizes(context_length, stride, batch_size)
+
+
+def _choose_bos(given: Any, tokenizer_start: int | None, vocabulary_size: int) -> int | None:
+    """Return the BOS that the user gave, or else the token that the tokenizer puts first."""
+    if given is None:
+        given = tokenizer_start
+    if given is None:
+        return None
+    bos = integer(given, "bos_token_id", low=0, high=vocabulary_size - 1)
+    if tokenizer_start is not None and tokenizer_start != bos:
         raise ValueError(
-            f"The tokenizer starts each text with {start}, but `bos_token_id` is {bos}. Leave "
-            "out `bos_token_id`, or turn the tokenizer's off (`add_special_tokens=False`)."
+            f"The tokenizer starts each text with {tokenizer_start}, but `bos_token_id` is {bos}. "
+            "Leave out `bos_token_id`, or turn the tokenizer's off (`add_special_tokens=False`)."
         )
     return bos
 
 
-def _batches(
-    reader: Reader,
-    ledger: Ledger,
-    models: list[LanguageModel],
-    protocol: windows.Protocol,
-    size: int | None,
-) -> Iterator[windows.WindowBatch]:
-    longest = min(
-        protocol.context_length, *(m.positions or protocol.context_length for m in models)
+@contextlib.contextmanager
+def _inference_mode(*models: Model | None) -> Iterator[None]:
+    """Run these models without dropout or gradients, and restore their modes afterward."""
+    with contextlib.ExitStack() as scopes:
+        for model in models:
+            scopes.enter_context(backend.inference(model))
+        yield
+
+
+def _make_scorer(
+    model: Model, head: Model | None, reference: Model | None, sizes: _Sizes, *, from_logits: bool
+) -> Scorer:
+    """Check the model and any reference, which runs each of them a few times."""
+
+    def check(model: Model, *, head: Model | None, name: str) -> LanguageModel:
+        return LanguageModel(
+            model,
+            head=head,
+            name=name,
+            from_logits=from_logits,
+            context_length=sizes.context_length,
+            batch_size=sizes.batch_size,
+        )
+
+    checked_model = check(model, head=head, name="model")
+    checked_reference = None
+    if reference is not None:
+        checked_reference = check(reference, head=None, name="reference")
+    return Scorer(checked_model, checked_reference, from_logits=from_logits)
+
+
+def _batch_shapes(models: list[LanguageModel], sizes: _Sizes) -> batching.BatchShapes:
+    """Return the shapes of batch that all the models can take."""
+    fixed_batch_sizes = [model.fixed_rows for model in models if model.fixed_rows]
+    position_limits = [model.positions for model in models if model.positions]
+    # A model of a fixed length pads to it anyway, so shorter batches would save it nothing.
+    shortest_inputs = [model.fixed_length or 1 for model in models]
+    return batching.BatchShapes(
+        batch_size=min(fixed_batch_sizes, default=sizes.batch_size),
+        min_length=min(shortest_inputs),
+        max_length=min([sizes.context_length, *position_limits]),
+        few_shapes=backend.compiles_each_shape,
     )
 
-    def every_window() -> Iterator[windows.Window]:
-        for index, (ids, scored, facts) in enumerate(reader.sequences(protocol)):
-            parts = windows.cut(index, ids, scored, protocol)
-            if any(len(window.scored) > longest for window in parts):
+
+def _read_windows(
+    reader: Reader, protocol: Protocol, ledger: Ledger, *, max_length: int
+) -> Iterator[windows.Window]:
+    """Yield the windows of each document, once the ledger has been told to expect them."""
+    for index, sequence in enumerate(reader.sequences(protocol)):
+        document_windows = windows.cut(index, sequence.ids, sequence.scored, protocol)
+        for window in document_windows:
+            if window.length > max_length:
                 raise ValueError(
                     f"Document {index}: `context_length` is {protocol.context_length}, but the "
-                    f"model has only {longest} positions. Lower it. To measure past them on "
+                    f"model has only {max_length} positions. Lower it. To measure past them on "
                     "purpose, raise `max_position_embeddings` in the model's configuration."
                 )
-            ledger.open(facts, parts)
-            yield from parts
+        ledger.open_document(sequence.facts, len(document_windows))
+        yield from document_windows
 
-    size = min((m.fixed_rows for m in models if m.fixed_rows), default=size)
-    shortest = min((m.fixed_length or 1 for m in models), default=1)
-    return windows.batches(every_window(), size, shortest, longest, backend.compiles_each_shape)
+
+def _estimate_window_count(reader: Reader, ledger: Ledger) -> int | None:
+    """Extrapolate from the documents read so far, if the number of documents is known."""
+    if reader.size is None:
+        return None
+    return ledger.windows_read * reader.size // ledger.documents_read
+
+
+def _final_report(ledger: Ledger) -> Report:
+    # Documents without a window may have been read after the last batch.
+    ledger.close_finished_documents()
+    report = ledger.report()
+    if report is None:
+        raise ValueError(
+            f"Nothing to score in {ledger.documents_read} documents. A document needs two "
+            "tokens, or one with `bos_token_id`."
+        )
+    return report
 
 
 def _attach_partial_report(error: Any, ledger: Ledger | None) -> None:
-    error.partial_report = ledger and ledger.report()
-    if ledger and error.partial_report:
+    """Give the exception a report of the documents that are done, and say how to resume."""
+    if ledger is None:
+        error.partial_report = None
+        return
+    error.partial_report = ledger.report()
+    if error.partial_report is not None:
         done = ledger.documents_done
         error.add_note(
             f"The first {done} documents are in this exception's `partial_report`. To go on, "
             f"evaluate `itertools.islice(documents, {done}, None)`, and any prompts likewise, "
             "and pass that report to `partial_report.merge`."
         )
-
-
-class _Progress:
-    """Keras's progress bar, over windows, with the running perplexity."""
-
-    def __init__(self, verbose: int | str) -> None:
-        self.bar = keras.utils.Progbar(
-            None,
-            verbose=1 if verbose == "auto" else verbose,
-            interval=0.1 if sys.stdout and sys.stdout.isatty() else 2,
-            stateful_metrics=["perplexity"],
-            unit_name="window",
-        )
-        self.windows, self.nll, self.tokens = 0, 0.0, 0
-
-    def advance(self, count: int, figures: np.ndarray, expected: int | None) -> None:
-        tokens, nll = figures[:2].sum((1, 2))
-        self.windows, self.nll, self.tokens = (
-            self.windows + count,
-            self.nll + nll,
-            self.tokens + tokens,
-        )
-        self.bar.target = expected
-        self.bar.update(self.windows, [("perplexity", exp(self.nll / self.tokens))], False)
-
-    def finish(self) -> None:
-        self.bar.target = self.windows
-        self.bar.update(self.windows, finalize=True)

@@ -1,13 +1,15 @@
-"""`compare`: the paired difference between two reports."""
+"""`compare`: the paired difference between two reports on the same documents."""
 
 import dataclasses
-import math
 
 import numpy as np
 
 from keras_perplexity.corpus.report import statistics
-from keras_perplexity.corpus.report.figures import exp
-from keras_perplexity.corpus.report.report import ONE_TEXT, Report, clusters, has_several
+from keras_perplexity.corpus.report.clusters import Clusters, cluster, has_several_documents
+from keras_perplexity.corpus.report.columns import has_text, sum_by_document, window_count
+from keras_perplexity.corpus.report.figures import NATS_PER_BIT, exp
+from keras_perplexity.corpus.report.printing import ONE_TEXT_ONLY
+from keras_perplexity.corpus.report.report import Report
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,38 +22,56 @@ class Comparison:
         unit: `"token"`, or `"byte"` if the tokenizers differ.
     """
 
+    # Stored pickles name these fields, the private ones too.
     difference: float
     unit: str
     _bits: np.ndarray
+    """For each cluster, the first model's bits minus the second's."""
     _sizes: np.ndarray
+    """Each cluster's size, in `unit`."""
     _levels: tuple[float, float] | None = None
     """Each model's bits per unit. Pickles of 0.2.0 lack them."""
     _one_text: bool = False
+    """Whether the clusters are runs of a single document."""
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """A confidence interval for `difference`, clustered as in `Report.interval`."""
-        margin = statistics.margin(self._bits, self._sizes, level)
+        clusters = Clusters(totals=self._bits, sizes=self._sizes)
+        margin = statistics.margin(clusters, level)
         return self.difference - margin, self.difference + margin
 
     def __repr__(self) -> str:
-        lines = [f"first minus second: {self.difference:+.4g} bits per {self.unit}"]
-        if self._levels is not None:
-            first, second, ratio = (exp(x * math.log(2)) for x in (*self._levels, self.difference))
-            lines.insert(
-                0, f"perplexity per {self.unit}: {first:.6g} and {second:.6g}, ratio {ratio:.6g}"
-            )
+        lines = self._perplexity_lines() + self._difference_lines()
+        return "\n".join(lines)
+
+    def _perplexity_lines(self) -> list[str]:
+        if self._levels is None:
+            return []
+        first_bits, second_bits = self._levels
+        first = exp(first_bits * NATS_PER_BIT)
+        second = exp(second_bits * NATS_PER_BIT)
+        ratio = exp(self.difference * NATS_PER_BIT)
+        return [f"perplexity per {self.unit}: {first:.6g} and {second:.6g}, ratio {ratio:.6g}"]
+
+    def _difference_lines(self) -> list[str]:
+        difference = f"first minus second: {self.difference:+.4g} bits per {self.unit}"
         try:
             low, high = self.interval()
         except ValueError:
-            return "\n".join([*lines, "One window is too little for an interval."])
-        lines[-1] += f" (95% interval {low:+.4g} to {high:+.4g}{ONE_TEXT * self._one_text})"
-        if low > 0 or high < 0:
-            lines.append(
-                f"The interval excludes zero: the {'first' if high < 0 else 'second'} is better."
-            )
+            return [difference, "One window is too little for an interval."]
+
+        interval = f"95% interval {low:+.4g} to {high:+.4g}"
+        if self._one_text:
+            interval += ONE_TEXT_ONLY
+        lines = [f"{difference} ({interval})"]
+        # An interval of NaN passes none of these tests, and so gets no verdict.
+        if high < 0:
+            lines.append("The interval excludes zero: the first is better.")
+        elif low > 0:
+            lines.append("The interval excludes zero: the second is better.")
         elif low <= 0:
             lines.append("The interval includes zero: neither is shown to be better.")
-        return "\n".join(lines)
+        return lines
 
 
 def compare(a: Report, b: Report) -> Comparison:
@@ -68,36 +88,66 @@ def compare(a: Report, b: Report) -> Comparison:
             "Only one of the reports scored each document's first token. Pass `bos_token_id` "
             "for both or for neither."
         )
-    if np.array_equal(a.columns["document_ids_hash"], b.columns["document_ids_hash"]):
-        unit, sizes = "token", a._per_document("tokens")
-        levels = a.bits_per_token, b.bits_per_token
+
+    same_tokens = np.array_equal(a.columns["document_ids_hash"], b.columns["document_ids_hash"])
+    if same_tokens:
+        unit = "token"
+        document_sizes = sum_by_document(a.columns, "tokens")
+        a_bits_per_unit = a.bits_per_token
+        b_bits_per_unit = b.bits_per_token
     else:
-        unit, sizes = "byte", a.columns["document_bytes"]
-        levels = a.bits_per_byte, b.bits_per_byte
-    one_text = not has_several(sizes)
-    guide = min(a, b, key=lambda report: len(report.columns["window_nll"]))
-    (first, sizes), (second, _) = clusters(a, guide, sizes), clusters(b, guide, sizes)
+        unit = "byte"
+        document_sizes = a.columns["document_bytes"]
+        a_bits_per_unit = a.bits_per_byte
+        b_bits_per_unit = b.bits_per_byte
+
+    differences = _bit_differences(a, b, document_sizes)
+    return Comparison(
+        difference=a_bits_per_unit - b_bits_per_unit,
+        unit=unit,
+        _bits=differences.totals,
+        _sizes=differences.sizes,
+        _levels=(a_bits_per_unit, b_bits_per_unit),
+        _one_text=not has_several_documents(document_sizes),
+    )
+
+
+def _bit_differences(a: Report, b: Report, document_sizes: np.ndarray) -> Clusters:
+    """Cut both reports into the same clusters, and return the bits of `a` minus those of `b`."""
+    # A cut inside a window is only an estimate, and the estimate is best in short windows.
+    # So the cuts follow the report whose windows are fewer and longer.
+    coarser = min(a.columns, b.columns, key=window_count)
+    a_clusters = cluster(a.columns, "nll", document_sizes, cut_like=coarser)
+    b_clusters = cluster(b.columns, "nll", document_sizes, cut_like=coarser)
+    # Two infinite losses give NaN here, and so an interval of NaN.
     with np.errstate(invalid="ignore"):
-        bits = (first - second) / math.log(2)
-    return Comparison(levels[0] - levels[1], unit, bits, sizes, levels, one_text)
+        bits = (a_clusters.totals - b_clusters.totals) / NATS_PER_BIT
+    return Clusters(totals=bits, sizes=a_clusters.sizes)
 
 
 def _in_order_of(a: Report, b: Report) -> Report:
     """Return `b` with its documents in the order of `a`, or raise if they differ."""
-    both_text = a.bytes is not None and b.bytes is not None
-    key = "document_text_hash" if both_text else "document_ids_hash"
-    ours, theirs = a.columns[key], b.columns[key]
-    if not np.array_equal(np.sort(ours), np.sort(theirs)):
-        missing = np.flatnonzero(~np.isin(ours, theirs))
-        raise ValueError(
-            f"The reports are of different documents: {len(ours)} and {len(theirs)} of them"
-            + (
-                f", and document {missing[0]} of the first is not in the second."
-                if missing.size
-                else "."
-            )
-            + ("" if both_text else " To compare across tokenizers, evaluate both from text.")
-        )
-    order = np.empty(len(ours), "int64")  # In `b`, of each document of `a`.
-    order[np.argsort(ours, kind="stable")] = np.argsort(theirs, kind="stable")
-    return b[order]
+    both_have_text = has_text(a.columns) and has_text(b.columns)
+    hash_column = "document_text_hash" if both_have_text else "document_ids_hash"
+    a_hashes = a.columns[hash_column]
+    b_hashes = b.columns[hash_column]
+
+    a_order = np.argsort(a_hashes, kind="stable")
+    b_order = np.argsort(b_hashes, kind="stable")
+    if not np.array_equal(a_hashes[a_order], b_hashes[b_order]):
+        message = _describe_different_documents(a_hashes, b_hashes)
+        if not both_have_text:
+            message += " To compare across tokenizers, evaluate both from text."
+        raise ValueError(message)
+
+    index_in_b = np.empty(len(a_hashes), "int64")
+    index_in_b[a_order] = b_order
+    return b[index_in_b]
+
+
+def _describe_different_documents(a_hashes: np.ndarray, b_hashes: np.ndarray) -> str:
+    counts = f"The reports are of different documents: {len(a_hashes)} and {len(b_hashes)} of them"
+    only_in_a = np.flatnonzero(~np.isin(a_hashes, b_hashes))
+    if only_in_a.size == 0:
+        return f"{counts}."
+    return f"{counts}, and document {only_in_a[0]} of the first is not in the second."

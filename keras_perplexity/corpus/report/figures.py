@@ -1,9 +1,15 @@
-"""Every figure as a function of total nats and a count."""
+"""Every figure as a function of total nats and a count.
+
+A `Report` and each of its documents get their figures from here. Stored pickles name both
+classes and their fields.
+"""
 
 import dataclasses
 import math
 
 import numpy as np
+
+NATS_PER_BIT = math.log(2)
 
 
 def exp(x: float) -> float:
@@ -38,28 +44,31 @@ class Figures:
 
     @property
     def bits_per_token(self) -> float:
-        return self._nats_per(self.tokens) / math.log(2)
+        return self._nats_per(self.tokens) / NATS_PER_BIT
 
     @property
     def word_perplexity(self) -> float:
-        return exp(self._nats_per_text(self.words))
+        return exp(self._nats_per_text_unit(self.words))
 
     @property
     def bits_per_word(self) -> float:
-        return self._nats_per_text(self.words) / math.log(2)
+        return self._nats_per_text_unit(self.words) / NATS_PER_BIT
 
     @property
     def bits_per_character(self) -> float:
-        return self._nats_per_text(self.characters) / math.log(2)
+        return self._nats_per_text_unit(self.characters) / NATS_PER_BIT
 
     @property
     def bits_per_byte(self) -> float:
-        return self._nats_per_text(self.bytes) / math.log(2)
+        return self._nats_per_text_unit(self.bytes) / NATS_PER_BIT
 
     def _nats_per(self, count: int) -> float:
-        return self.nll / count if count else math.nan
+        if count == 0:
+            return math.nan
+        return self.nll / count
 
-    def _nats_per_text(self, count: int | None) -> float:
+    def _nats_per_text_unit(self, count: int | None) -> float:
+        """Return nats per word, character or byte, or raise if that would be a wrong figure."""
         if count is None:
             raise ValueError(
                 "Figures per word, character and byte need the text. Pass `evaluate_corpus` "
@@ -76,13 +85,16 @@ class Figures:
 
 @dataclasses.dataclass(frozen=True)
 class DocumentFigures(Figures):
-    """Its fields are the columns of `pandas.DataFrame(report.documents)`.
+    """The figures of one document.
+
+    Its fields are the columns of `pandas.DataFrame(report.documents)`.
 
     Attributes:
         token_ids: With `keep_tokens`, the scored tokens, in order.
         token_nll: Their losses, in nats.
     """
 
-    perplexity: float = dataclasses.field(init=False, compare=False)  # The inherited property.
+    # pandas shows only fields. This one is never set, so it reads the inherited property.
+    perplexity: float = dataclasses.field(init=False, compare=False)
     token_ids: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
     token_nll: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)

@@ -1,48 +1,62 @@
-"""Confidence intervals for a ratio of sums, when nearby tokens are correlated."""
+"""Confidence intervals for a ratio of sums, over the independent parts that `clusters` finds."""
 
 import math
 import numbers
 
 import numpy as np
 
+from keras_perplexity.corpus.report.clusters import Clusters
 
-def _effective_count(sizes: np.ndarray) -> float:
-    """How many equal parts these unequal ones are worth."""
-    shares = sizes / sizes.sum()
-    return float(1 / (shares**2).sum())
-
-
-def run_ends(window_ends: np.ndarray) -> np.ndarray:
-    """Choose the window ends that cut a corpus into runs of about equal size."""
-    # More runs would narrow the interval, but short ones are not independent.
-    runs = min(20, max(4, math.isqrt(len(window_ends)) // 2))
-    marks = window_ends[-1] * np.arange(1, runs) / runs
-    before_last = np.minimum(np.searchsorted(window_ends, marks), max(0, len(window_ends) - 2))
-    return np.unique([*window_ends[before_last], window_ends[-1]])
+# Student's density is integrated on a grid of this many points.
+_GRID_POINTS = 2**14
+# With many degrees of freedom the density is a narrow bell. The grid stops this many standard
+# deviations out, where no mass is left, so that its points are spent on the bell.
+_GRID_STANDARD_DEVIATIONS = 12
 
 
-def margin(values: np.ndarray, sizes: np.ndarray, level: float) -> float:
-    """Half the width of the interval for `sum(values) / sum(sizes)`, over independent clusters.
+def margin(clusters: Clusters, level: float) -> float:
+    """Return half the width of the interval for `sum(totals) / sum(sizes)`.
 
-    The variance is the jackknife's, leaving out one cluster at a time.
+    The variance is the jackknife's, which leaves out one cluster at a time.
     """
     if not isinstance(level, numbers.Real) or not 0 < level < 1:
         raise ValueError(f"`level` must lie between 0 and 1. Received: level={level!r}")
-    count = np.count_nonzero(sizes)
+    count = np.count_nonzero(clusters.sizes)
     if count < 2:
         raise ValueError("An interval needs at least two windows, but there are fewer.")
-    if not np.isfinite(values).all():
+    if not np.isfinite(clusters.totals).all():
         return math.nan
-    whole = sizes.sum()
-    shifts = (values - sizes * (values.sum() / whole)) / (whole - sizes)
+
+    corpus_size = clusters.sizes.sum()
+    ratio = clusters.totals.sum() / corpus_size
+    residuals = clusters.totals - clusters.sizes * ratio
+    # This is how far the ratio moves when each cluster is left out.
+    shifts = residuals / (corpus_size - clusters.sizes)
     variance = (count - 1) / count * (shifts**2).sum()
-    return t_quantile(level, max(1, _effective_count(sizes) - 1)) * math.sqrt(variance)
+
+    degrees_of_freedom = max(1, _effective_count(clusters.sizes) - 1)
+    return t_quantile(level, degrees_of_freedom) * math.sqrt(variance)
 
 
-def t_quantile(level: float, freedom: float) -> float:
-    """The `t` for which Student's distribution has mass `level` between `-t` and `t`."""
-    # With t = sqrt(freedom) * tan(angle), the density is cos(angle) ** (freedom - 1).
-    angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(freedom)), 2**14)
-    density = np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)
-    mass = np.append(0, np.cumsum(density))
-    return math.sqrt(freedom) * math.tan(np.interp(level * mass[-1], mass, angles))
+def t_quantile(level: float, degrees_of_freedom: float) -> float:
+    """Return the `t` for which Student's distribution has mass `level` between `-t` and `t`.
+
+    NumPy has no such function, and the tails are too long to integrate over `t`. With
+    `t = sqrt(degrees_of_freedom) * tan(angle)` the range is finite, and the density is
+    proportional to `cos(angle) ** (degrees_of_freedom - 1)`.
+    """
+    scale = math.sqrt(degrees_of_freedom)
+    last_angle = min(math.pi / 2, _GRID_STANDARD_DEVIATIONS / scale)
+    angles = np.linspace(0, last_angle, _GRID_POINTS)
+    midpoints = (angles[1:] + angles[:-1]) / 2
+    density = np.cos(midpoints) ** (degrees_of_freedom - 1)
+    cumulative_mass = np.append(0, np.cumsum(density))
+    total_mass = cumulative_mass[-1]
+    angle = np.interp(level * total_mass, cumulative_mass, angles)
+    return scale * math.tan(angle)
+
+
+def _effective_count(sizes: np.ndarray) -> float:
+    """Return how many clusters of equal size these unequal ones are worth."""
+    shares = sizes / sizes.sum()
+    return float(1 / (shares**2).sum())

@@ -1,4 +1,8 @@
-"""The file format of reports. Every released version must stay readable."""
+"""The file format of reports, for `Report.save` and `Report.load`.
+
+A file is one JSON object with a checksum, as docs/corpus.md describes. Every released version
+must stay readable.
+"""
 
 import dataclasses
 import hashlib
@@ -12,37 +16,60 @@ from typing import Any
 
 import numpy as np
 
-from keras_perplexity.corpus.windows import Protocol
+from keras_perplexity.corpus.report.columns import Contents, dtype_of
+from keras_perplexity.corpus.report.protocol import Protocol
 
 FORMAT = "keras-perplexity-report"
 VERSION = 2
 
-Columns = dict[str, np.ndarray]
 
-
-def dtype(column: str) -> str:
-    return "float64" if column.endswith(("nll", "divergence")) else "int64"
-
-
-def save(path: str | os.PathLike[str], protocol: Protocol, columns: Columns) -> None:
-    content: dict[str, Any] = {
+def save(path: str | os.PathLike[str], contents: Contents) -> None:
+    """Write a report. If that fails, an earlier file at `path` stays as it was."""
+    stored: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
-        "protocol": dataclasses.asdict(protocol),
-        "columns": {
-            name: [x if math.isfinite(x) else str(x) for x in values.tolist()]
-            for name, values in columns.items()
-        },
+        "protocol": dataclasses.asdict(contents.protocol),
+        "columns": {name: _to_json(values) for name, values in contents.columns.items()},
     }
-    content["sha256"] = _checksum(content)
-    _replace(pathlib.Path(path), json.dumps(content) + "\n")
+    stored["sha256"] = _checksum(stored)
+    _write_atomically(pathlib.Path(path), json.dumps(stored) + "\n")
 
 
-def _replace(path: pathlib.Path, text: str) -> None:
-    """Write beside the file and rename, so that a failure leaves what was there."""
-    if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
+def load(path: str | os.PathLike[str]) -> Contents:
+    """Read a report of any released version, or raise a `ValueError` that says what is wrong."""
+    try:
+        stored = json.loads(pathlib.Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged or not a report: invalid JSON ({error}).") from error
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a report: its `format` is not {FORMAT!r}.")
+    version = stored.get("version")
+    if version not in range(1, VERSION + 1):
+        raise ValueError(
+            f"{path} has format version {version!r}, but this release reads "
+            f"versions up to {VERSION}. If a later release wrote it, upgrade keras-perplexity."
+        )
+    if not _matches_checksum(stored):
+        raise ValueError(f"{path} is damaged: its content does not match its checksum.")
+
+    # The fields that version 1 lacks have defaults.
+    protocol = Protocol(**stored["protocol"])
+    columns = {name: np.array(values, dtype_of(name)) for name, values in stored["columns"].items()}
+    return Contents(protocol, columns)
+
+
+def _to_json(values: np.ndarray) -> list[float | str]:
+    """JSON has no infinity or NaN, so those become the strings `"inf"` and `"nan"`."""
+    return [value if math.isfinite(value) else str(value) for value in values.tolist()]
+
+
+def _write_atomically(path: pathlib.Path, text: str) -> None:
+    """Write a draft beside the file and rename it, so that a failure leaves what was there."""
+    if path.exists() and not path.is_file():
+        # Renaming would replace a pipe or a device by a plain file.
         path.write_text(text, encoding="utf-8")
         return
+    # Follow a symbolic link, so that its target is replaced and not the link.
     path = path.resolve()
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -57,35 +84,29 @@ def _replace(path: pathlib.Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def load(path: str | os.PathLike[str]) -> tuple[Protocol, Columns]:
+def _matches_checksum(stored: dict[str, Any]) -> bool:
+    """Whether a file's content is what `save` wrote. One of another structure is not."""
+    content = dict(stored)
     try:
-        content = json.loads(pathlib.Path(path).read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged or not a report: invalid JSON ({error}).") from error
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a report: its `format` is not {FORMAT!r}.")
-    if content.get("version") not in range(1, VERSION + 1):
-        raise ValueError(
-            f"{path} has format version {content.get('version')!r}, but this release reads "
-            f"versions up to {VERSION}. If a later release wrote it, upgrade keras-perplexity."
-        )
-    try:
-        content["columns"] = {k: _as_written(k, v) for k, v in content["columns"].items()}
-        intact = content.pop("sha256") == _checksum(content)
+        checksum = content.pop("sha256")
+        content["columns"] = {
+            name: _as_written(name, values) for name, values in stored["columns"].items()
+        }
+        return checksum == _checksum(content)
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError):
-        intact = False
-    if not intact:
-        raise ValueError(f"{path} is damaged: its content does not match its checksum.")
-    columns = {name: np.array(values, dtype(name)) for name, values in content["columns"].items()}
-    return Protocol(**content["protocol"]), columns  # What version 1 lacks has a default.
+        return False
 
 
-def _as_written(column: str, values: list[Any]) -> list[Any]:
-    """Other JSON writers, such as jq and JavaScript, turn 0.0 into 0 and large ints into 1e14."""
-    if dtype(column) == "float64":
+def _as_written(name: str, values: list[Any]) -> list[Any]:
+    """Give a column's numbers the types that `save` wrote, on which the checksum depends.
+
+    Other JSON writers, such as jq and JavaScript, turn 0.0 into 0 and large ints into 1e14.
+    """
+    if dtype_of(name) == "float64":
         return [float(x) if isinstance(x, int) else x for x in values]
     return [int(x) if isinstance(x, float) and x.is_integer() else x for x in values]
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    canonical_text = json.dumps(content, sort_keys=True)
+    return hashlib.sha256(canonical_text.encode()).hexdigest()

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from keras_perplexity._core.inputs import to_ids
+from keras_perplexity.corpus.report.protocol import Protocol
 from keras_perplexity.corpus.text import documents
 from keras_perplexity.corpus.text.documents import Ids
 from keras_perplexity.corpus.text.tokenizers import Tokenizer
-from keras_perplexity.corpus.windows import Protocol
 
 T = TypeVar("T")
 Pair = tuple[Any, str | Ids]
