@@ -1,25 +1,26 @@
-"""Stateless functions. They can be traced and differentiated."""
+"""Stateless functions, for a figure without a metric's state.
+
+They score tokens the way the metrics do, and can be traced and differentiated.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._backends.arrays import (
+    accurate_sum,
     cast,
     dtype_name,
     entry_point,
     namespace,
-    sum_tokens,
     to_numpy,
 )
-from keras_perplexity._core import arguments as _arguments
-from keras_perplexity._core import errors as _faults
-from keras_perplexity._core import inputs as _inputs
-from keras_perplexity._core import tokens as _tokens
+from keras_perplexity._core import arguments
 from keras_perplexity._core.arguments import MaskTokenId
+from keras_perplexity._core.errors import wrong_kind_message
+from keras_perplexity._core.inputs import read_batch, read_scores
+from keras_perplexity._core.tokens import Options, WeightedLosses, losses_and_weights, score_batch
 from keras_perplexity.lazy_logits import LazyLogits
 
 
@@ -39,8 +40,10 @@ def token_nll(
     >>> [round(float(x), 4) for x in nll]
     [0.6931, 0.0]
     """
-    losses, _ = _score(y_true, y_pred, None, from_logits, mask_token_id)
-    return _result(losses, y_pred)
+    tokens = _score(
+        y_true, y_pred, sample_weight=None, from_logits=from_logits, mask_token_id=mask_token_id
+    )
+    return _to_result(tokens.losses, like=y_pred)
 
 
 @entry_point
@@ -62,13 +65,15 @@ def perplexity(
     [2.0, 4.0]
     """
     losses, weights = _score(y_true, y_pred, sample_weight, from_logits, mask_token_id)
-    xp, rank = namespace(losses), len(losses.shape)
     if axis is not None:
         axes = axis if isinstance(axis, Sequence) else [axis]
-        axis = tuple(_arguments.integer(a, "axis", -rank, rank - 1) for a in axes)
-    nats, weight = sum_tokens(weights * losses, axis), sum_tokens(weights, axis)
-    mean = xp.where((weight > 0) & (weight < math.inf), nats / weight, math.nan)
-    return _result(xp.exp(mean), y_pred)
+        axis = tuple(_read_axis(each, rank=len(losses.shape)) for each in axes)
+    xp = namespace(losses)
+    nats = accurate_sum(weights * losses, axis)
+    total_weight = accurate_sum(weights, axis)
+    has_mean = (total_weight > 0) & (total_weight < math.inf)
+    mean_loss = xp.where(has_mean, nats / total_weight, math.nan)
+    return _to_result(xp.exp(mean_loss), like=y_pred)
 
 
 @entry_point
@@ -85,42 +90,57 @@ def distribution_perplexity(p: Any, from_logits: bool = False, axis: int = -1) -
     >>> round(float(distribution_perplexity([1 / 6] * 6)), 4)
     6.0
     """
-    x = _inputs.read_scores(p, from_logits, "p")
-    rank = len(x.shape)
-    if rank == 0 or x.shape[_arguments.integer(axis, "axis", -rank, rank - 1)] == 0:
-        raise ValueError(f"`p` needs an axis of outcomes. Received: shape {tuple(x.shape)}.")
-    xp = namespace(x)
-    x = cast(x, "float64" if xp is np else _result_dtype(x))
+    scores = read_scores(p, "p", from_logits=from_logits)
+    rank = len(scores.shape)
+    if rank == 0 or scores.shape[_read_axis(axis, rank)] == 0:
+        raise ValueError(f"`p` needs an axis of outcomes. Received: shape {tuple(scores.shape)}.")
+    xp = namespace(scores)
+    scores = cast(scores, _result_dtype(scores) if backend.is_tensor(scores) else "float64")
+
+    # A mass is a probability divided by the largest one, so that no sum can overflow.
     if from_logits:
-        logs = x - xp.amax(x, axis=axis, keepdims=True)
-        x = xp.exp(logs)
+        log_masses = scores - xp.amax(scores, axis=axis, keepdims=True)
+        masses = xp.exp(log_masses)
     else:
-        negative = xp.any(x < 0)
-        if backend.is_concrete(negative) and negative:
-            raise ValueError(
-                f"{_faults.NEGATIVE_PROBABILITY.format('`p`')} Received: {to_numpy(x).min()}."
-            )
-        x = xp.where(x < 0, math.nan, x)
-        x = x / xp.amax(x, axis=axis, keepdims=True)
-        logs = xp.log(xp.where(x == 0, 1, x))
-    mass = sum_tokens(x, axis)
-    mean_log = sum_tokens(x * xp.where(x == 0, 0, logs), axis) / mass
-    return _result(mass * xp.exp(-mean_log), p)
+        scores = _refuse_negative(scores)
+        masses = scores / xp.amax(scores, axis=axis, keepdims=True)
+        log_masses = xp.log(xp.where(masses == 0, 1, masses))  # The 1 keeps the gradient finite.
+    total_mass = accurate_sum(masses, axis)
+    weighted_logs = masses * xp.where(masses == 0, 0, log_masses)
+    mean_log_mass = accurate_sum(weighted_logs, axis) / total_mass
+    return _to_result(total_mass * xp.exp(-mean_log_mass), like=p)
 
 
 def _score(
     y_true: Any, y_pred: Any, sample_weight: Any, from_logits: bool, mask_token_id: MaskTokenId
-) -> tuple[Array, Array]:
-    ids = _arguments.token_ids(mask_token_id)
-    options = _tokens.Options(ids, differentiable=True)
-    batch = _inputs.read_batch(y_true, y_pred, sample_weight, bool(from_logits))
-    return _tokens.summarize(_tokens.losses_and_weights, options, batch)
+) -> WeightedLosses:
+    masked_ids = arguments.as_id_tuple(arguments.read_mask_token_id(mask_token_id))
+    batch = read_batch(y_true, y_pred, sample_weight, from_logits=bool(from_logits))
+    return score_batch(batch, Options(masked_ids, differentiable=True), losses_and_weights)
+
+
+def _read_axis(axis: Any, rank: int) -> int:
+    return arguments.integer(axis, "axis", low=-rank, high=rank - 1)
+
+
+def _refuse_negative(probabilities: Array) -> Array:
+    """Raise for a negative probability. Nothing can raise in a trace, so there it becomes NaN."""
+    xp = namespace(probabilities)
+    is_negative = probabilities < 0
+    any_negative = xp.any(is_negative)
+    if backend.is_concrete(any_negative) and any_negative:
+        message = wrong_kind_message("`p`", from_logits=False)
+        raise ValueError(f"{message} Received: {to_numpy(probabilities).min()}.")
+    return xp.where(is_negative, math.nan, probabilities)
 
 
 def _result_dtype(given: Any) -> str:
-    return "float64" if hasattr(given, "dtype") and dtype_name(given) == "float64" else "float32"
+    is_float64 = hasattr(given, "dtype") and dtype_name(given) == "float64"
+    return "float64" if is_float64 else "float32"
 
 
-def _result(value: Array, given: Any) -> Array:
-    given = given.hidden if isinstance(given, LazyLogits) else given
-    return backend.to_tensor(cast(value, _result_dtype(given)), like=given)
+def _to_result(value: Array, like: Any) -> Array:
+    """Return a tensor on the device of the user's predictions, in float64 only if those are."""
+    if isinstance(like, LazyLogits):
+        like = like.hidden
+    return backend.to_tensor(cast(value, _result_dtype(like)), like)

@@ -1,19 +1,25 @@
-"""`FusedHead`: `fit` and `evaluate` of a language model, without its logits."""
+"""`FusedHead`: `fit` and `evaluate` of a language model, without its logits.
 
-import functools
-from typing import Any
+`_fused/split.py` finds the model's output layer. A step then runs the model up to that layer,
+computes each token's loss once, and hands those losses to the compiled loss and metrics.
+"""
+
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import beside, entry_point
-from keras_perplexity._core import tokens as _tokens
-from keras_perplexity._core.inputs import read_batch, to_ids
+from keras_perplexity._backends.arrays import convert_like, entry_point, holds_text_or_objects
+from keras_perplexity._core.inputs import Predictions, read_batch, read_lazy_logits
+from keras_perplexity._core.labels import to_ids
 from keras_perplexity._core.sources import Losses
-from keras_perplexity._fused.projection import Projection
+from keras_perplexity._core.tokens import Options, Tokens, score_batch
+from keras_perplexity._fused.contract import HeadLosses
 from keras_perplexity._fused.split import Split, refusal
-from keras_perplexity._keras import internals as _keras
+from keras_perplexity._fused.step_records import StepInputs, StepOutputs, pack, unpack
+from keras_perplexity._keras import internals, masks
+from keras_perplexity.lazy_logits import LazyLogits
 from keras_perplexity.losses import TokenCrossentropy
 from keras_perplexity.metrics import BitsPerByte, Perplexity
 
@@ -40,10 +46,6 @@ class FusedHead(keras.Model):
     9
     """
 
-    # A step passes its labels and weights to `call` with the inputs, and gets back each
-    # token's loss. So that travels wherever Keras takes predictions: out of `jax.grad`,
-    # through torch's DistributedDataParallel, and to the loss and the metrics.
-
     def __init__(self, model: keras.Model, **kwargs: Any) -> None:
         if not isinstance(model, keras.Model):
             raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
@@ -53,9 +55,13 @@ class FusedHead(keras.Model):
                 raise refusal(type(model), f"it has its own `{name}`", way_round)
         if isinstance(model, keras.Sequential) and not model.built:
             model.build((None, None))
-        super().__init__(**{"dtype": model.dtype_policy, **kwargs, "autocast": False})
-        self.model, self._split = model, Split(model)
-        self.supports_masking = self.built = True
+        kwargs.setdefault("dtype", model.dtype_policy)
+        kwargs["autocast"] = False  # A step's labels and weights must reach `call` as they are.
+        super().__init__(**kwargs)
+        self.model = model
+        self._split = Split(model)
+        self.supports_masking = True
+        self.built = True
 
     def compile(
         self,
@@ -68,42 +74,29 @@ class FusedHead(keras.Model):
         **kwargs: Any,
     ) -> None:
         """As `keras.Model.compile`, but refuses a loss or a metric that needs the logits."""
-        losses, plain, weighted = (
-            [x for x in keras.tree.flatten(given) if x is not None]
-            for given in (loss, metrics, weighted_metrics)
-        )
-        for x in losses:
-            if not _is_plain(x, (TokenCrossentropy,), "call", "__call__"):
-                raise ValueError(
-                    "`FusedHead` never builds the logits, so its loss must be "
-                    f"`TokenCrossentropy`, with no `call` of its own. Received: loss={x!r}"
-                )
-        ours = [x for x in plain + weighted if not _is_accuracy(x)]
-        for x in ours:
-            if not _is_plain(x, (Perplexity, BitsPerByte), "update_state"):
-                raise ValueError(
-                    "`FusedHead` never builds the logits, so it takes only `Perplexity`, "
-                    "`BitsPerByte` and sparse categorical accuracy. Evaluate other metrics on "
-                    f"`fused.model`. Received: {x!r}"
-                )
+        needs = _find_needs(_listed(loss), _listed(metrics), _listed(weighted_metrics))
         super().compile(optimizer, loss, loss_weights, metrics, weighted_metrics, *args, **kwargs)
-        self._needs = _Needs(losses + ours, plain, weighted)
+        self._needs = needs
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        if not (isinstance(inputs, dict) and "step_labels" in inputs):
+        step = unpack(StepInputs, inputs)
+        if step is None:
             return self.model(inputs, training=training)
-        hidden = self._split.hidden(inputs["step_inputs"], training)
-        source = Projection.read(self._split.logits(hidden), self._needs.accuracy)
-        return _score(self._needs, inputs["step_labels"], source, inputs.get("step_weights"))
+        hidden = self._split.hidden(step.x, training)
+        return pack(_score(self._needs, step, self._split.logits(hidden)))
 
     def compute_output_spec(self, inputs: Any, training: bool | None = None) -> Any:
         return self.model.compute_output_spec(inputs)
 
+    # On JAX, the two step methods take the model's state before the data.
+
     def train_step(self, *args: Any) -> Any:
-        return super().train_step(*args[:-1], _with_labels(args[-1]))
+        *state, data = args
+        return super().train_step(*state, _with_labels_in_inputs(data))
 
     def test_step(self, *args: Any) -> Any:
-        return super().test_step(*args[:-1], _with_labels(args[-1]))
+        *state, data = args
+        return super().test_step(*state, _with_labels_in_inputs(data))
 
     def compute_loss(
         self,
@@ -113,27 +106,26 @@ class FusedHead(keras.Model):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Array:
-        y_pred = self._losses_of(y_pred) if _is_scored(y_pred) else y_pred
+        outputs = unpack(StepOutputs, y_pred)
+        if outputs is not None:
+            y_pred = self._as_predictions(outputs)
         return super().compute_loss(x, y, y_pred, sample_weight, training)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        if not _is_scored(y_pred):
+        outputs = unpack(StepOutputs, y_pred)
+        if outputs is None:
             return super().compute_metrics(x, y, y_pred, sample_weight)
-        losses, ops = self._losses_of(y_pred), keras.ops
-        nonzero = None if sample_weight is None else ops.not_equal(sample_weight, 0)
-        for metric, weighted in _keras.compiled_metrics(self, y, losses):
+        predictions = self._as_predictions(outputs)
+        has_weight = None if sample_weight is None else keras.ops.not_equal(sample_weight, 0)
+        for metric, is_weighted in internals.compiled_metrics(self, y, predictions):
             if isinstance(metric, Perplexity | BitsPerByte):
-                metric.update_state(y, losses, sample_weight if weighted else nonzero)
-                continue
-            # Accuracy is that of two classes, of which the first wins where the label does.
-            two = ops.stack([y_pred["top"], 1 - y_pred["top"]], -1)
-            two = two if losses.mask is None else _keras.attach_mask(two, losses.mask)
-            weights = sample_weight if weighted else None
-            metric.update_state(ops.zeros_like(y_pred["top"]), two, weights)
+                metric.update_state(y, predictions, sample_weight if is_weighted else has_weight)
+            else:
+                _update_accuracy(metric, outputs, sample_weight if is_weighted else None)
         return self.get_metrics_result()
 
-    def _losses_of(self, scored: dict[str, Array]) -> Losses:
-        return Losses((scored["token_losses"],), scored.get("mask"), self._split.vocabulary_size)
+    def _as_predictions(self, outputs: StepOutputs) -> Predictions:
+        return Predictions(Losses(outputs.losses, self._split.vocabulary_size), outputs.mask)
 
     def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         _refuse_text(x, kwargs.get("validation_data"))
@@ -158,75 +150,118 @@ class FusedHead(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "FusedHead":
-        return cls(**config | {"model": keras.saving.deserialize_keras_object(config["model"])})
+        model = keras.saving.deserialize_keras_object(config["model"])
+        return cls(**{**config, "model": model})
 
 
-class _Needs:
+class _Needs(NamedTuple):
     """What the loss and the metrics need between them. A row that none needs is not computed."""
 
-    def __init__(self, ours: list[Any], plain: list[Any], weighted: list[Any]) -> None:
-        # Keras's accuracy knows no `mask_token_id`, and under `metrics=` no weights.
-        self.weight_zero = any(map(_is_accuracy, plain))
-        self.accuracy = self.weight_zero or any(map(_is_accuracy, weighted))
-        masked = [set(keras.tree.flatten(x.mask_token_id)) - {None} for x in ours]
-        common = () if self.accuracy or not ours else functools.reduce(set.intersection, masked)
-        dtype = max((x._precision for x in ours), default="float32")
-        self.options = _tokens.Options(tuple(sorted(common)), dtype, differentiable=True)
+    options: Options
+    top1: bool
+    rows_of_weight_zero: bool
 
 
-def _losses_and_top(tokens: _tokens.Tokens) -> tuple[Array, Array | None]:
-    return tokens.losses, tokens.top
+def _find_needs(losses: list[Any], unweighted: list[Any], weighted: list[Any]) -> _Needs:
+    """Raise for a loss or a metric that needs the logits themselves."""
+    for loss in losses:
+        if not _behaves_as(loss, TokenCrossentropy, methods=("call", "__call__")):
+            raise ValueError(
+                "`FusedHead` never builds the logits, so its loss must be "
+                f"`TokenCrossentropy`, with no `call` of its own. Received: loss={loss!r}"
+            )
+    our_metrics = [metric for metric in unweighted + weighted if not _is_accuracy(metric)]
+    for metric in our_metrics:
+        kinds = (Perplexity, BitsPerByte)
+        if not any(_behaves_as(metric, kind, methods=("update_state",)) for kind in kinds):
+            raise ValueError(
+                "`FusedHead` never builds the logits, so it takes only `Perplexity`, "
+                "`BitsPerByte` and sparse categorical accuracy. Evaluate other metrics on "
+                f"`fused.model`. Received: {metric!r}"
+            )
+
+    # Keras's accuracy knows no `mask_token_id`, and under `metrics=` no weights.
+    has_accuracy = any(map(_is_accuracy, unweighted + weighted))
+    has_unweighted_accuracy = any(map(_is_accuracy, unweighted))
+    all_options = [consumer._options() for consumer in losses + our_metrics]
+    masked_by_all: set[int] = set()
+    if all_options and not has_accuracy:
+        masked_by_all = set.intersection(*(set(options.masked_ids) for options in all_options))
+    needs_float64 = any(options.min_dtype == "float64" for options in all_options)
+    dtype = "float64" if needs_float64 else "float32"
+    options = Options(tuple(sorted(masked_by_all)), dtype, differentiable=True)
+    return _Needs(options, top1=has_accuracy, rows_of_weight_zero=has_unweighted_accuracy)
+
+
+def _listed(given: Any) -> list[Any]:
+    return [x for x in keras.tree.flatten(given) if x is not None]
+
+
+def _behaves_as(given: Any, kind: type, methods: tuple[str, ...]) -> bool:
+    """Whether `given` is an instance of `kind` that overrides none of `methods`."""
+    if not isinstance(given, kind):
+        return False
+    return all(getattr(type(given), name) is getattr(kind, name) for name in methods)
+
+
+def _is_accuracy(metric: Any) -> bool:
+    if isinstance(metric, str):
+        return metric in _ACCURACY_NAMES
+    is_function = metric is keras.metrics.sparse_categorical_accuracy
+    return is_function or type(metric) is keras.metrics.SparseCategoricalAccuracy
+
+
+def _with_labels_in_inputs(data: Any) -> tuple[Any, ...]:
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    if y is None:
+        raise ValueError("`FusedHead` needs labels: pass `y`, or batches of `(x, y)`.")
+    (labels,) = keras.tree.flatten(y)
+    (weights,) = keras.tree.flatten(sample_weight)
+    return pack(StepInputs(x, labels, weights)), labels, weights
 
 
 @entry_point
-def _score(needs: _Needs, labels: Array, source: Projection, weights: Array) -> dict[str, Array]:
+def _score(needs: _Needs, step: StepInputs, logits: LazyLogits) -> StepOutputs:
     """Wrong labels and weights are passed over here. The loss and each metric refuse them."""
-    batch = read_batch(labels, source, weights, True)
+    predictions = read_lazy_logits(logits, with_top1=needs.top1)
+    batch = read_batch(step.labels, predictions, step.sample_weight, from_logits=True)
     ids = to_ids(batch.labels)
-    rows = (ids >= 0) & (ids < source.shape[-1])
-    if batch.weights is not None and not needs.weight_zero:
-        rows = rows & (backend.cast(beside(batch.weights, ids), needs.options.dtype) != 0)
-    losses, top = _tokens.summarize(_losses_and_top, needs.options, batch._replace(weights=rows))
-    results = {"token_losses": losses, "top": top, "mask": source.mask}
-    return {name: x for name, x in results.items() if x is not None}
+    is_needed = (ids >= 0) & (ids < batch.source.shape[-1])
+    if batch.weights is not None and not needs.rows_of_weight_zero:
+        weights = backend.cast(convert_like(batch.weights, ids), needs.options.min_dtype)
+        is_needed = is_needed & (weights != 0)
+    results = score_batch(batch._replace(weights=is_needed), needs.options, _losses_and_top1)
+    return StepOutputs(results.losses, results.is_top1, predictions.mask)
 
 
-def _with_labels(data: Any) -> tuple[Any, ...]:
-    x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-    if y is None:
-        raise ValueError("`FusedHead` needs labels: pass `y`, or batches of `(x, y)`.")
-    (y,), (weights,) = keras.tree.flatten(y), keras.tree.flatten(weights)
-    inputs = {"step_inputs": x, "step_labels": y}
-    return inputs | ({} if weights is None else {"step_weights": weights}), y, weights
+def _losses_and_top1(tokens: Tokens) -> HeadLosses:
+    return HeadLosses(tokens.losses, tokens.is_top1)
 
 
-def _is_scored(y_pred: Any) -> bool:
-    return isinstance(y_pred, dict) and "token_losses" in y_pred
+def _update_accuracy(metric: keras.Metric, outputs: StepOutputs, sample_weight: Any) -> None:
+    """Keras's accuracy takes scores. It gets those of two classes, with 0 as every label.
 
-
-def _is_plain(x: Any, kinds: tuple[type, ...], *methods: str) -> bool:
-    """Whether `x` is of one of `kinds`, and overrides none of `methods`."""
-    return any(
-        isinstance(x, kind) and all(getattr(type(x), m) is getattr(kind, m) for m in methods)
-        for kind in kinds
-    )
-
-
-def _is_accuracy(x: Any) -> bool:
-    if isinstance(x, str):
-        return x in _ACCURACY_NAMES
-    metrics = keras.metrics
-    return x is metrics.sparse_categorical_accuracy or type(x) is metrics.SparseCategoricalAccuracy
+    Class 0 wins where the true label has the largest logit, so the figure is the same.
+    """
+    assert outputs.is_top1 is not None
+    scores = keras.ops.stack([outputs.is_top1, 1 - outputs.is_top1], axis=-1)
+    if outputs.mask is not None:
+        scores = masks.attach_mask(scores, outputs.mask)
+    metric.update_state(keras.ops.zeros_like(outputs.is_top1), scores, sample_weight)
 
 
 def _refuse_text(*data: Any) -> None:
-    leaves = keras.tree.flatten([getattr(x, "element_spec", x) for x in data])
-    for x in leaves:
-        dtype = getattr(x, "dtype", None)
-        is_text = isinstance(dtype, np.dtype) and dtype.kind in "OSU"
-        if isinstance(x, str | bytes) or is_text or getattr(dtype, "name", "") in ("str", "string"):
-            raise ValueError(
-                "`FusedHead` takes token ids, not text. Preprocess it first: "
-                "`x, y, sample_weight = lm.preprocessor(texts)`, or for a batched "
-                "`tf.data.Dataset`, `dataset.map(lm.preprocessor)`."
-            )
+    specs = [getattr(x, "element_spec", x) for x in data]  # A `tf.data.Dataset` has a spec.
+    if any(map(_is_text, keras.tree.flatten(specs))):
+        raise ValueError(
+            "`FusedHead` takes token ids, not text. Preprocess it first: "
+            "`x, y, sample_weight = lm.preprocessor(texts)`, or for a batched "
+            "`tf.data.Dataset`, `dataset.map(lm.preprocessor)`."
+        )
+
+
+def _is_text(x: Any) -> bool:
+    dtype = getattr(x, "dtype", None)
+    if isinstance(dtype, np.dtype):
+        return holds_text_or_objects(dtype)
+    return isinstance(x, str | bytes) or getattr(dtype, "name", "") in ("str", "string")

@@ -1,38 +1,56 @@
-"""A Keras loss on the same kernel as the metrics."""
+"""`TokenCrossentropy`: a Keras loss that gets each token's loss the way the metrics do."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import as_array, cast, dtype_name, entry_point, sum_tokens
-from keras_perplexity._core import arguments as _arguments
-from keras_perplexity._core import tokens as _tokens
+from keras_perplexity._backends.arrays import (
+    INT32_MAX,
+    accurate_sum,
+    as_array,
+    cast,
+    dtype_name,
+    entry_point,
+)
+from keras_perplexity._core import arguments
 from keras_perplexity._core.arguments import MaskTokenId
-from keras_perplexity._core.inputs import Batch, read_batch, read_scores
-from keras_perplexity._core.sources import Losses
-from keras_perplexity._fused.projection import Projection
-from keras_perplexity._keras import internals as _keras
+from keras_perplexity._core.inputs import Batch, Predictions, read_batch, read_predictions
+from keras_perplexity._core.sources import Losses, Scores
+from keras_perplexity._core.tokens import Options, Tokens, score_batch
+from keras_perplexity._keras import masks
 from keras_perplexity.lazy_logits import LazyLogits
 
-Shape = tuple[int | None, ...]
+
+class _Unreduced(NamedTuple):
+    weighted_losses: Array
+    unmasked: Array
 
 
-def _each(tokens: _tokens.Tokens) -> list[Array]:
-    return [tokens.weights * tokens.losses, tokens.unmasked]
+def _keep_each_token(tokens: Tokens) -> _Unreduced:
+    return _Unreduced(tokens.weights * tokens.losses, tokens.unmasked)
 
 
-def _sums(tokens: _tokens.Tokens) -> list[Array]:
-    unmasked = cast(tokens.unmasked, dtype_name(tokens.weights))
-    return [sum_tokens(x) for x in (tokens.weights * tokens.losses, unmasked, tokens.weights)]
+class _Sums(NamedTuple):
+    weighted_loss: Array
+    num_unmasked: Array
+    weight: Array
 
 
-def _one_for_each_token(losses: Shape, labels: Shape, predictions: Shape) -> bool:
-    return len(losses) == len(predictions) - 1 and labels in (losses, (*losses, 1))
+def _sum_over_tokens(tokens: Tokens) -> _Sums:
+    return _Sums(
+        weighted_loss=accurate_sum(tokens.weights * tokens.losses),
+        num_unmasked=accurate_sum(cast(tokens.unmasked, dtype_name(tokens.weights))),
+        weight=accurate_sum(tokens.weights),
+    )
 
 
-class _Reduce(keras.losses.Loss):
-    """Keras's own weighting and reduction, of losses that are given as `y_pred`."""
+_Summary = TypeVar("_Summary", _Unreduced, _Sums)
+
+
+class _KerasReduction(keras.losses.Loss):
+    """Applies Keras's own weighting and reduction to losses that are given as `y_pred`."""
 
     def call(self, y_true: Any, y_pred: Any) -> Array:
         return y_pred
@@ -73,49 +91,66 @@ class TokenCrossentropy(keras.losses.Loss):
                 "`TokenCrossentropy` takes only logits, as a softmax output underflows and "
                 "loses its gradient. Remove the softmax. Received: from_logits=False"
             )
-        self._precision = _arguments.precision(dtype)
+        self._sums_dtype = arguments.compute_dtype(dtype)
         super().__init__(name=name, reduction=reduction, dtype=dtype)
-        self.mask_token_id = _arguments.token_ids(mask_token_id)
+        self.mask_token_id = arguments.read_mask_token_id(mask_token_id)
 
     # The inherited method would cast the logits, and the labels too, to the loss's dtype.
     @entry_point
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Array:
-        _keras.carry_mask(y_pred.hidden if isinstance(y_pred, LazyLogits) else y_pred)
-        if type(self).call is TokenCrossentropy.call:
-            batch = read_batch(y_true, y_pred, sample_weight, True)
-        else:
-            y_true = backend.to_tensor(as_array(y_true, "y_true"))
-            if isinstance(y_pred, LazyLogits):
-                given = Projection.read(y_pred)
-                mask, shape = given.mask, given.shape
-            else:
-                mask = _keras.mask_of(y_pred)
-                y_pred = cast(backend.to_tensor(read_scores(y_pred, True)), self._precision)
-                shape = tuple(y_pred.shape)
-            losses = self.call(y_true, y_pred)
-            if not _one_for_each_token(tuple(losses.shape), tuple(y_true.shape), shape):
-                reduce = _Reduce(self.name, self.reduction, self._precision)
-                return reduce(losses, losses, sample_weight)
-            source = Losses((losses,), mask, shape[-1] or 2**31 - 1)
-            batch = read_batch(y_true, source, sample_weight, True)
-        if self.reduction in (None, "none"):
-            return self._run(_each, batch)[0]
-        loss, count, weight = self._run(_sums, batch)
-        if self.reduction == "sum":
-            return loss
-        by_weight = self.reduction == "mean_with_sample_weight"
-        return backend.mean_over_replicas(loss, weight if by_weight else count)
+        masked_tensor = y_pred.hidden if isinstance(y_pred, LazyLogits) else y_pred
+        masks.carry_mask_out_of_grad(masked_tensor, masks.attach_mask)
+        if type(self).call is not TokenCrossentropy.call:
+            return self._reduce_overridden_call(y_true, y_pred, sample_weight)
+        return self._reduce(read_batch(y_true, y_pred, sample_weight, from_logits=True))
 
     @entry_point
     def call(self, y_true: Any, y_pred: Any) -> Array:
         """Return each token's loss, unweighted. A subclass may override this."""
-        losses, unmasked = self._run(_each, read_batch(y_true, y_pred, None, True))
-        return _keras.attach_mask(losses, cast(unmasked, "bool"))
-
-    def _run(self, summary: _tokens.Summary, batch: Batch) -> list[Array]:
-        options = _tokens.Options(self.mask_token_id, self._precision, differentiable=True)
-        results, like = _tokens.summarize(summary, options, batch), batch.source.arrays[0]
-        return [backend.to_tensor(cast(x, self._precision), like) for x in results]
+        batch = read_batch(y_true, y_pred, sample_weight=None, from_logits=True)
+        each = self._score(batch, _keep_each_token)
+        return masks.attach_mask(each.weighted_losses, cast(each.unmasked, "bool"))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "dtype": self.dtype, "mask_token_id": self.mask_token_id}
+
+    def _reduce(self, batch: Batch) -> Array:
+        if self.reduction in (None, "none"):
+            return self._score(batch, _keep_each_token).weighted_losses
+        sums = self._score(batch, _sum_over_tokens)
+        if self.reduction == "sum":
+            return sums.weighted_loss
+        if self.reduction == "mean_with_sample_weight":
+            return backend.mean_over_replicas(sums.weighted_loss, sums.weight)
+        return backend.mean_over_replicas(sums.weighted_loss, sums.num_unmasked)
+
+    def _reduce_overridden_call(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Array:
+        """Weight and reduce what a subclass's `call` returns. It gets tensors, as from Keras."""
+        labels = backend.to_tensor(as_array(y_true, "y_true"))
+        predictions = read_predictions(y_pred, from_logits=True)
+        source = predictions.source
+        if isinstance(source, Scores):
+            y_pred = cast(backend.to_tensor(source.scores), self._sums_dtype)
+        losses = self.call(labels, y_pred)
+
+        losses_shape = tuple(losses.shape)
+        has_token_rank = len(losses_shape) == len(source.shape) - 1
+        matches_labels = tuple(labels.shape) in (losses_shape, (*losses_shape, 1))
+        if not (has_token_rank and matches_labels):
+            # These are not the losses of the tokens, so the tokens' masks do not apply to them.
+            reduction = _KerasReduction(self.name, self.reduction, self._sums_dtype)
+            return reduction(losses, losses, sample_weight)
+        vocab_size = source.shape[-1] or INT32_MAX  # It may be unknown at trace time.
+        computed = Predictions(Losses(losses, vocab_size), predictions.mask)
+        return self._reduce(read_batch(labels, computed, sample_weight, from_logits=True))
+
+    def _score(self, batch: Batch, summarize: Callable[[Tokens], _Summary]) -> _Summary:
+        """Return the summary as tensors of the loss's dtype, on the device of the predictions."""
+        summary = score_batch(batch, self._options(), summarize)
+        like = batch.source.main_array
+        tensors = [backend.to_tensor(cast(x, self._sums_dtype), like) for x in summary]
+        return type(summary)(*tensors)
+
+    def _options(self) -> Options:
+        masked_ids = arguments.as_id_tuple(self.mask_token_id)
+        return Options(masked_ids, self._sums_dtype, differentiable=True)

@@ -1,74 +1,109 @@
-"""Keras metrics: state and configuration around the per-token losses."""
+"""The Keras metrics: state and configuration around the loss of each token.
+
+A metric keeps two sums, of weighted losses in nats and of weighted units (tokens or bytes). Its
+figure is a function of their ratio. `_core` turns each batch into the losses and the weights.
+"""
 
 import contextlib
-import functools
-import itertools
 import math
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._backends.arrays import (
+    INT32_MAX,
+    accurate_sum,
     as_array,
     cast,
     clip,
     dtype_name,
     entry_point,
     namespace,
-    readable,
-    sum_tokens,
+    stack,
     to_numpy,
+    to_numpy_if_concrete,
+    unstack,
 )
-from keras_perplexity._core import arguments as _arguments
-from keras_perplexity._core import errors as _faults
-from keras_perplexity._core import running_sums as _running_sums
-from keras_perplexity._core import tokens as _tokens
+from keras_perplexity._backends.warnings import warn
+from keras_perplexity._core import arguments, running_sums
 from keras_perplexity._core.arguments import MaskTokenId
+from keras_perplexity._core.errors import Faults, fault_messages
 from keras_perplexity._core.inputs import read_batch
-from keras_perplexity._keras import internals as _keras
+from keras_perplexity._core.tokens import Options, Tokens, score_batch
+from keras_perplexity._keras import internals
+from keras_perplexity._keras.patches import StepAwareMetric
 
 
-def _add_batch(tokens: _tokens.Tokens, state: Array) -> Array:
-    units, dtype = tokens.weights, dtype_name(tokens.losses)
-    if tokens.sizes is not None:  # A bad label's size may be 0, yet its NaN must show.
-        units = units * cast(clip(tokens.sizes, 1), dtype_name(units))
-    xp, axes = namespace(units), tuple(range(1, len(tokens.wrong.shape)))
-    sums = [sum_tokens(tokens.weights * tokens.losses), sum_tokens(units)]
-    if xp is np:  # A fault raises, and this result is dropped.
-        return _running_sums.add(state, np.array([*sums, 0, 0, 0]))
-    faults = cast(xp.any(tokens.wrong, axes), dtype)
-    return _running_sums.add(state, xp.concatenate([xp.stack(sums), faults]))
+class _Totals(NamedTuple):
+    """The sums of a metric. Its one variable holds them in this order, and so do stored files."""
+
+    nats: Array
+    units: Array
+    faults: Faults[Array]
+    """For each kind of wrong value, the number of compiled steps that met it."""
+
+    def to_vector(self) -> Array:
+        return stack([self.nats, self.units, *self.faults])
 
 
-class _NatsPerUnit(_keras.Metric):
-    """Sums weighted nats and weighted units (tokens or bytes), and counts faults."""
+def _totals_from_vector(vector: Array) -> _Totals:
+    nats, units, *faults = unstack(vector)
+    return _Totals(nats, units, Faults(*faults))
+
+
+_NO_FAULTS: Faults[Array] = Faults(bad_label=0.0, bad_weight=0.0, wrong_kind=0.0)
+_NUM_SUMS = len(_Totals(0.0, 0.0, _NO_FAULTS).to_vector())
+
+
+def _add_batch(tokens: Tokens, state: Array) -> Array:
+    """Return the state with a batch's totals added."""
+    units = tokens.weights
+    if tokens.num_bytes is not None:
+        # A bad label may have 0 bytes. It must count all the same, or its NaN might not show.
+        num_bytes = clip(tokens.num_bytes, 1, INT32_MAX)
+        units = units * cast(num_bytes, dtype_name(units))
+    faults = _NO_FAULTS  # In NumPy, a wrong value has raised by now.
+    if backend.is_tensor(units):
+        dtype = dtype_name(tokens.losses)
+        faults = Faults(*(cast(backend.xp.any(flags), dtype) for flags in tokens.faults))
+    totals = _Totals(accurate_sum(tokens.weights * tokens.losses), accurate_sum(units), faults)
+    return running_sums.add(state, totals.to_vector())
+
+
+class _NatsPerUnit(StepAwareMetric):
+    """The base of both metrics. A subclass says what figure the nats per unit stand for."""
 
     _token_bytes: Array | None = None
+    """If given, the unit is the byte. If not, it is the token."""
 
     def __init__(
         self, from_logits: bool, mask_token_id: MaskTokenId, dtype: Any, name: str, **kwargs: Any
     ) -> None:
-        self._precision = _arguments.precision(dtype)
+        self._sums_dtype = arguments.compute_dtype(dtype)
         super().__init__(dtype=dtype, name=name, **kwargs)
         self.from_logits = bool(from_logits)
-        self.mask_token_id = _arguments.token_ids(mask_token_id)
+        self.mask_token_id = arguments.read_mask_token_id(mask_token_id)
         self._lock = threading.RLock()
-        # `add_variable` would let a mixed-precision layer read the state in 16 bits.
+        # With `add_variable`, a mixed-precision layer would read the state in 16 bits. A slash
+        # separates the parts of a variable's path, so the name may not hold one.
         with keras.name_scope(self.name.replace("/", ">")):
             self._state = keras.Variable(
                 lambda shape, dtype: np.zeros(shape, dtype),
-                shape=(2, 2 + len(_faults.causes(self.from_logits))),
-                dtype=self._precision,
+                shape=running_sums.state_shape(_NUM_SUMS),
+                dtype=self._sums_dtype,
                 trainable=False,
                 autocast=False,
                 aggregation="sum",
                 synchronization="on_read",
                 name="sums",
             )
+
+    def _figure(self, nats_per_unit: Array) -> Array:
+        raise NotImplementedError
 
     @entry_point
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
@@ -83,73 +118,56 @@ class _NatsPerUnit(_keras.Metric):
             ValueError: For a wrong shape or type, and in an eager call for a wrong value
                 at a scored position. The state stays as it was.
         """
-        options = _tokens.Options(self.mask_token_id, self._precision)
-        batch = read_batch(y_true, y_pred, sample_weight, self.from_logits, self._token_bytes)
+        batch = read_batch(
+            y_true,
+            y_pred,
+            sample_weight,
+            from_logits=self.from_logits,
+            token_bytes=self._token_bytes,
+        )
         with self._locked(batch.labels):
-            old = self._read()
-            self._write(old, _tokens.summarize(_add_batch, options, batch, old))
+            old_state = self._read_state()
+            new_state = score_batch(batch, self._options(), _add_batch, old_state)
+            self._write_state(old_state, new_state)
+
+    @entry_point
+    def result(self) -> Array:
+        """Return the figure for all batches since the last reset, or 0 if nothing was scored."""
+        with self._locked():
+            state = to_numpy_if_concrete(self._read_state())
+            is_traced = backend.is_tensor(state)
+            if not is_traced:
+                state = cast(state, "float64")
+            totals = _totals_from_vector(running_sums.read(state))
+        if not is_traced and any(totals.faults):
+            self._warn_of(totals.faults)
+        xp = namespace(state)
+        nats_per_unit = xp.where(xp.isfinite(totals.units), totals.nats / totals.units, math.nan)
+        figure = xp.where(totals.units == 0, 0, self._figure(nats_per_unit))
+        return backend.to_tensor(cast(figure, self._sums_dtype))
 
     def reset_state(self) -> None:
         with self._locked():
             super().reset_state()
 
-    def _locked(self, x: Array = None) -> contextlib.AbstractContextManager[Any]:
-        """Keeps other threads from the state. A compiler could not translate a lock."""
-        return self._lock if backend.is_concrete(x) else contextlib.nullcontext()
-
-    def _write(self, old: Array, state: Array) -> None:
-        state = backend.to_tensor(state, old)
-        if backend.is_tracer(state) and not backend.is_tracer(old) and not _keras.is_stateless():
-            raise ValueError(
-                "`update_state` cannot change a metric inside `jax.jit` or another JAX "
-                "transformation. Pass the state in and out instead: "
-                "`state = metric.stateless_update_state(state, y_true, y_pred)`."
-            )
-        self._state.assign(state)
-
-    def _read(self) -> Array:
-        state = as_array(self._state, "state")
-        # Keras's NumPy backend narrows a variable's first value.
-        return state if backend.is_tensor(state) else cast(state, self._precision)
-
-    @entry_point
-    def result(self) -> Array:
-        """Return the figure for all batches since the last reset; 0 if nothing was scored."""
-        with self._locked():
-            state = readable(self._read())
-            xp = namespace(state)
-            sums = _running_sums.read(cast(state, "float64") if xp is np else state)
-        if xp is np and sums[2:].any() and not _keras.is_building():
-            causes = itertools.compress(_faults.causes(self.from_logits).values(), sums[2:])
-            _faults.warn(
-                f"`{self.name}` is NaN until it is reset, because of bad input in a compiled "
-                f"step: {' '.join(causes)}"
-            )
-        nats, units = sums[0], sums[1]
-        figure = self._figure(xp.where(xp.isfinite(units), nats / units, math.nan))
-        return backend.to_tensor(cast(xp.where(units == 0, 0, figure), self._precision))
-
-    def _figure(self, nats_per_unit: Array) -> Array:
-        raise NotImplementedError
-
     @entry_point
     def merge_state(self, metrics: Iterable["_NatsPerUnit"]) -> None:
         """Add the totals of other instances of this metric, which stay unchanged."""
-        metrics = [metrics] if isinstance(metrics, keras.metrics.Metric) else list(metrics)
-        for other in metrics:
-            if getattr(type(other), "_figure", None) is not type(self)._figure:
+        others = [metrics] if isinstance(metrics, keras.metrics.Metric) else list(metrics)
+        for other in others:
+            has_same_figure = getattr(type(other), "_figure", None) is type(self)._figure
+            if not has_same_figure:
                 raise ValueError(
                     f"`metrics` must hold instances of {type(self).__name__}. Received: {other!r}"
                 )
-        parts = [part for other in metrics for part in other._snapshot()]
+        # The others are read first: holding two locks at once could deadlock.
+        other_states = [other._copy_state() for other in others]
         with self._locked():
-            old = self._read()
-            self._write(old, functools.reduce(_running_sums.add, parts, old))
-
-    def _snapshot(self) -> tuple[Array, Array]:
-        with self._locked():
-            state = readable(self._read())
-            return state[0] + 0, state[1] + 0  # Copies: torch assigns in place.
+            old_state = self._read_state()
+            new_state = old_state
+            for other_state in other_states:
+                new_state = running_sums.merge(new_state, other_state)
+            self._write_state(old_state, new_state)
 
     def get_config(self) -> dict[str, Any]:
         ids = self.mask_token_id
@@ -161,10 +179,54 @@ class _NatsPerUnit(_keras.Metric):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Keras's own pickling, which `copy` uses too, would drop the totals.
-        return type(self).from_config, (self.get_config(),), to_numpy(self._read()).tolist()
+        state = to_numpy(self._read_state()).tolist()
+        return type(self).from_config, (self.get_config(),), state
 
     def __setstate__(self, state: list[list[float]]) -> None:
-        self._state.assign(np.array(state, self._precision))
+        self._state.assign(np.array(state, self._sums_dtype))
+
+    def _options(self) -> Options:
+        return Options(arguments.as_id_tuple(self.mask_token_id), self._sums_dtype)
+
+    def _locked(self, x: Array = None) -> contextlib.AbstractContextManager[Any]:
+        """Keep other threads from the state, unless this is a trace, where `x` is not concrete.
+
+        A compiler could not translate a lock.
+        """
+        return self._lock if backend.is_concrete(x) else contextlib.nullcontext()
+
+    def _read_state(self) -> Array:
+        state = as_array(self._state, "state")
+        if backend.is_tensor(state):
+            return state
+        # Keras's NumPy backend narrows a float64 variable's first value.
+        return cast(state, self._sums_dtype)
+
+    def _copy_state(self) -> Array:
+        with self._locked():
+            # torch assigns to a variable in place, so the addition makes a copy.
+            return to_numpy_if_concrete(self._read_state()) + 0
+
+    def _write_state(self, old_state: Array, new_state: Array) -> None:
+        new_state = backend.to_tensor(new_state, like=old_state)
+        would_leak_tracer = backend.is_tracer(new_state) and not backend.is_tracer(old_state)
+        if would_leak_tracer and not internals.is_stateless():
+            raise ValueError(
+                "`update_state` cannot change a metric inside `jax.jit` or another JAX "
+                "transformation. Pass the state in and out instead: "
+                "`state = metric.stateless_update_state(state, y_true, y_pred)`."
+            )
+        self._state.assign(new_state)
+
+    def _warn_of(self, fault_counts: Faults[Array]) -> None:
+        if internals.is_building():
+            return
+        messages = fault_messages(from_logits=self.from_logits)
+        causes = [text for text, count in zip(messages, fault_counts, strict=True) if count]
+        warn(
+            f"`{self.name}` is NaN until it is reset, because of bad input in a compiled "
+            f"step: {' '.join(causes)}"
+        )
 
 
 @keras.saving.register_keras_serializable(package="keras_perplexity")
@@ -228,7 +290,7 @@ class BitsPerByte(_NatsPerUnit):
         **kwargs: Any,
     ) -> None:
         super().__init__(from_logits, mask_token_id, dtype, name, **kwargs)
-        self.token_bytes = _arguments.byte_lengths(token_bytes)
+        self.token_bytes = arguments.read_token_bytes(token_bytes)
         self._token_bytes = backend.to_tensor(self.token_bytes)
 
     def _figure(self, nats_per_unit: Array) -> Array:

@@ -1,13 +1,36 @@
-"""The adapter for the active Keras backend. No other module asks Keras which that is."""
+"""The bottom layer: what differs between TensorFlow, JAX and PyTorch.
+
+The rest of the package is written once, against three adapters of the active backend:
+
+    backend    array primitives
+    autodiff   gradient wiring
+    compiler   tracing and compilation
+
+`base.py` documents each method. No other module asks Keras which backend is active.
+"""
 
 import importlib
+import types
 
 import keras
 
-from keras_perplexity._backends.base import Array, Backend
+from keras_perplexity._backends.base import Array, Autodiff, Backend, Compiler, Function
 
-_name = keras.backend.backend()
-_module = _name if _name in ("jax", "tensorflow", "torch") else "base"
-backend: Backend = importlib.import_module(f"{__name__}.{_module}").backend
 
-__all__ = ["Array", "backend"]
+def import_adapters(package: str) -> types.ModuleType:
+    """Import the module of `package` that is named after the active backend, or else `base`.
+
+    The other frameworks may not be installed, so their modules are never imported.
+    """
+    name = keras.backend.backend()
+    if name not in ("jax", "tensorflow", "torch"):
+        name = "base"
+    return importlib.import_module(f"{package}.{name}")
+
+
+_adapters = import_adapters(__name__)
+backend: Backend = _adapters.backend
+autodiff: Autodiff = _adapters.autodiff
+compiler: Compiler = _adapters.compiler
+
+__all__ = ["Array", "Function", "autodiff", "backend", "compiler", "import_adapters"]

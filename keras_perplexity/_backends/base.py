@@ -1,247 +1,231 @@
-"""What the package needs from a framework, with answers for one that has no adapter.
+"""What the package needs from a framework. Each adapter overrides what its framework changes.
 
-Such a backend (Keras's NumPy backend, for one) is eager, so all its work runs in NumPy.
+The methods here also serve a backend that has no adapter, such as Keras's NumPy backend. That
+backend has no tensors and no compiler, so all its work runs in NumPy.
 """
 
-import contextlib
 import functools
 import os
 import types
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 
 Array: TypeAlias = Any
 """A NumPy array or a tensor of the active backend."""
+
+Size: TypeAlias = Any
+"""An int, or a scalar tensor where a size is known only at run time."""
+
 Function: TypeAlias = Callable[..., Any]
 
-XP = (
+XP_NAMES = (
     *("abs", "all", "amax", "any", "argmax", "argsort", "bool", "broadcast_to", "clip"),
     *("concatenate", "exp", "expm1", "floor", "isfinite", "log", "log1p", "maximum", "ones_like"),
     *("reshape", "squeeze", "stack", "sum", "tanh", "where", "zeros_like"),
 )
-"""All that `xp` offers. Each has its NumPy name and meaning."""
-
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-_every_row = functools.lru_cache(16)(lambda shape: np.indices(shape, sparse=True))
+"""All that `Backend.xp` offers. Each has its NumPy name and meaning."""
 
 
-def make_xp(module: Any, **renamed: Any) -> Any:
-    return types.SimpleNamespace(**{n: renamed.get(n) or getattr(module, n) for n in XP})
+def make_xp(framework: types.ModuleType, **renamed: Function) -> types.SimpleNamespace:
+    """Collect `XP_NAMES` from a framework. `renamed` gives those that it names otherwise."""
+    members = {name: renamed.get(name) or getattr(framework, name) for name in XP_NAMES}
+    return types.SimpleNamespace(**members)
 
 
 class Backend:
-    """Adapters override what their framework does differently."""
+    """Array primitives.
+
+    Attributes:
+        name: The framework's name, as Keras spells it.
+        xp: NumPy-like functions of this framework's tensors. The name is the array API's.
+    """
 
     name = "numpy"
     xp: Any = np
-    compiles_each_shape = False
 
     def is_tensor(self, x: object) -> bool:
+        """Whether `x` is a tensor of this framework. A NumPy array is none."""
         return False
 
     def is_concrete(self, x: Array) -> bool:
-        """Whether `x` can be read now, as opposed to being traced."""
+        """Whether the values of `x` can be read now, as opposed to being traced."""
         return True
 
-    def is_tracer(self, x: Any) -> bool:
+    def is_tracer(self, x: object) -> bool:
         """Whether `x` is one of JAX's tracers, which take no attributes and must not be kept."""
         return False
 
-    def device(self, x: Array) -> str:
-        """Where a tensor lies: "cpu", "cpus" if it may be spread over several, "cuda", ..."""
+    def device_type(self, x: Array) -> str:
+        """Where a tensor lies: "cpu", "cuda", "gpu" and so on.
+
+        A tensor that may be sharded over several CPU devices gives "multi_cpu".
+        """
         return "cpu"
 
-    def strides(self, x: Array) -> tuple[int, ...]:
-        """A tensor's steps in memory, in values. The last is all that a dense one need give."""
-        return (1,)
+    def has_dense_rows(self, x: Array) -> bool:
+        """Whether a tensor's last axis is contiguous in memory."""
+        return True
 
-    def threads(self) -> int:
+    def num_threads(self) -> int:
         """How many threads one call may keep busy."""
-        return _CORES or 1
+        return _NUM_CORES
 
     def unwrap(self, x: Any) -> Any:
-        """Turn a variable, or another special form of tensor, into a plain one."""
-        return x.value if isinstance(x, keras.Variable) else x
+        """Turn a variable, or another special form of tensor, into a plain tensor."""
+        if isinstance(x, keras.Variable):
+            return x.value
+        return x
 
     def to_numpy(self, x: Array) -> np.ndarray:
         """Read a tensor, without a copy where the framework allows."""
         return np.asarray(x)
 
     def to_tensor(self, x: Array, like: Array = None) -> Array:
-        """Convert to a tensor that can be combined with `like`, in its dtype if the device can."""
+        """Convert `x` to a tensor on the device of `like`. It keeps its dtype if the device can."""
         return np.asarray(x)
 
     def cast(self, x: Array, dtype: str) -> Array:
         return x.astype(dtype, copy=False)
 
-    def long_sum(self, x: Array, axis: Any) -> Array:
-        """A sum that stays accurate over millions of terms."""
+    def exp_in_place(self, x: Array) -> Array:
+        """Return `exp(x)`, in the memory of `x` if the framework's tensors can change."""
+        return self.xp.exp(x)
+
+    def accurate_sum(self, x: Array, axis: Sequence[int] | int | None) -> Array:
+        """Return a sum that stays accurate over millions of terms."""
         return self.xp.sum(x, axis=axis)
 
-    def arange(self, count: Any, like: Array) -> Array:
+    def arange(self, count: Size, like: Array) -> Array:
+        """Return the integers below `count`, on the device of `like`."""
         return np.arange(count, dtype="int32")
 
     def take(self, x: Array, indices: tuple[Array, ...]) -> Array:
-        """Index the first axes, each with one array."""
+        """Index the first axes of `x`, each with one array."""
         return x[indices]
 
-    def pick(self, x: Array, columns: Array) -> Array:
-        """One value from each row, which is the last axis."""
-        return x[(*_every_row(columns.shape), columns)]
+    def take_along_last_axis(self, x: Array, indices: Array) -> Array:
+        """Take one value from each row of `x`. `indices` has the shape `x.shape[:-1]`."""
+        return x[(*_row_indices(indices.shape), indices)]
 
-    def shape(self, x: Array) -> tuple[Any, ...]:
-        """The shape, with a tensor for each size that is unknown at trace time."""
+    def shape(self, x: Array) -> tuple[Size, ...]:
+        """Return the shape, with a tensor for each size that is unknown at trace time."""
         return tuple(x.shape)
 
-    def require_shape(self, x: Array, shape: tuple[Any, ...], message: str) -> Array:
-        """Check at run time the sizes that were unknown at trace time."""
+    def require_shape(self, x: Array, shape: tuple[Size, ...], message: str) -> Array:
+        """Return `x`, after checking at run time the sizes that were unknown at trace time."""
         return x
 
-    def cond(self, condition: Array, then: Function, otherwise: Function) -> Any:
-        """Both branches run where a choice would wait for a device, or end a traced graph."""
-        return self.xp.where(condition, then(), otherwise())
+    def cond(self, condition: Array, if_true: Function, if_false: Function) -> Array:
+        """Return the result of one of two functions, as a scalar tensor decides.
+
+        Here both run, because choosing would wait for the device or break torch's graph.
+        """
+        return self.xp.where(condition, if_true(), if_false())
 
     def mean_over_replicas(self, total: Array, count: Array) -> Array:
-        """`total / count` over all replicas, scaled as Keras expects of a mean loss."""
-        return total / self.xp.where(count == 0, self.xp.ones_like(count), count)
+        """Return `total / count` over all replicas, scaled as Keras expects of a mean loss.
 
-    # Tiles.
+        If nothing was counted, the result is 0.
+        """
+        divisor = self.xp.where(count == 0, self.xp.ones_like(count), count)
+        return total / divisor
 
-    def shards(self, size: Any) -> int:
-        """Into how many equal parts an axis of this size may be split over devices."""
-        return 1
 
-    def full(self, shape: tuple[Any, ...], value: float, like: Array) -> Array:
-        return np.full(shape, value, like.dtype)
-
-    def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
-        """The product of two matrices of one dtype, as `dtype`."""
-        return self.cast((a.T if transpose_a else a) @ (b.T if transpose_b else b), dtype)
-
-    def add_product(self, x: Array, *product: Any) -> Array:
-        """`x + matmul(*product)`, in place where the framework can."""
-        return x + self.matmul(*product)
-
-    def exp_in_place(self, x: Array) -> Array:
-        """The result must be used: some frameworks' tensors cannot change."""
-        return self.xp.exp(x)
-
-    def tanh_in_place(self, x: Array) -> Array:
-        return self.xp.tanh(x)
-
-    def gather(self, matrix: Array, indices: Array, axis: int) -> Array:
-        """The row or column for each index, as a row."""
-        return (matrix.T if axis else matrix)[indices]
-
-    def take_rows(self, x: Array, places: Array) -> Array:
-        """Index the second axis, separately for each index of the first."""
-        return x[0][places[0]][None]  # Only JAX has several.
-
-    def add_rows(self, x: Array, places: Array, rows: Array) -> Array:
-        """Add to what `take_rows` reads, in place where the framework can."""
-        x[0][places[0]] += rows[0]
-        return x
-
-    def put(self, x: Array, columns: Array, chosen: Array, values: Array) -> Array:
-        """Set one value in each chosen row of a matrix, in place where the framework can."""
-        if self.compiles_each_shape:
-            there = self.arange(x.shape[1], x)[None] == self.xp.where(chosen, columns, -1)[:, None]
-            return self.xp.where(there, values[:, None], x)
-        x[self.arange(len(x), x), columns] = self.xp.where(chosen, values, self.pick(x, columns))
-        return x
-
-    def slice(self, x: Array, axis: int, start: Any, size: int) -> Array:
-        return x[(*[slice(None)] * axis, slice(start, start + size))]
-
-    def update(self, x: Array, axis: int, start: Any, part: Array) -> Array:
-        """Overwrite a slice, in place where the framework can."""
-        self.slice(x, axis, start, part.shape[axis])[...] = part
-        return x
-
-    def loop(self, count: Any, body: Function, state: Any) -> Any:
-        """Fold `body(i, state)`, a number of times that may be known only at run time."""
-        for i in range(count):
-            state = body(i, state)
-        return state
-
-    # Gradients.
+class Autodiff:
+    """Gradient wiring."""
 
     def tracks_gradient(self, x: Array) -> bool:
-        """Whether a gradient may be asked for with respect to the concrete `x`."""
+        """Whether a gradient may later be asked for with respect to the concrete `x`."""
         return False
 
     def stop_gradient(self, x: Array) -> Array:
-        constant = not self.is_tensor(x) or (self.is_concrete(x) and not self.tracks_gradient(x))
-        return x if constant else keras.ops.stop_gradient(x)
+        """Return `x` as a constant. An array that has no gradient anyway is not copied."""
+        return x
 
-    def with_gradient(self, forward: Function, backward: Function, x: Array, *rest: Array) -> Array:
-        """Return `y = forward(x, *rest)`, with `backward(upstream, y, x, *rest)` as its gradient.
+    def custom_gradient(
+        self, forward: Function, backward: Function, x: Array, *constants: Array
+    ) -> Array:
+        """Return `y = forward(x, *constants)`, with a gradient of our own for `x`.
 
-        `backward` may itself be differentiated.
+        That gradient is `backward(upstream, y, x, *constants)`, where `upstream` is the gradient
+        with respect to `y`. `backward` may itself be differentiated.
         """
-        return forward(x, *rest)
+        return forward(x, *constants)
 
-    def with_gradients(
-        self, forward: Function, backward: Function, fixed: tuple[Array, ...], inputs: Any
-    ) -> list[Array]:
-        """Return `ys = forward(ahead, *fixed, *inputs)`, of which the first has gradients.
+    def visit_primals(self, visit: Function, *tensors: Array) -> None:
+        """Call `visit` on the values that these tracers become when they leave `jax.grad`."""
 
-        They are `backward(needed, upstream, ys, *fixed, *inputs)`, with a flag in `needed` for
-        each input. `ahead` says whether the first input's is expected to be asked for. If so,
-        `ys` ends in one more array. `backward` may overwrite that, and must manage without it.
-        """
-        return forward(False, *fixed, *inputs)
 
-    def on_primal(self, visit: Function, *tensors: Array) -> None:
-        """Call `visit` on what the tensors become on leaving a differentiated function."""
+class Flagged(NamedTuple):
+    """A result, and a scalar flag that an eager caller reads at once."""
 
-    # Compilers.
+    value: Any
+    flag: Array
 
-    def compiled(self, function: Function) -> Function:
-        """`function` under XLA, if it would not be so anyway. Only tensors are traced."""
+
+class Compiler:
+    """Tracing and compilation.
+
+    Attributes:
+        compiles_each_shape: Whether each new shape costs a compilation, so that it pays to pad
+            input to a few shapes.
+    """
+
+    compiles_each_shape = False
+
+    def with_xla(self, function: Function) -> Function:
+        """Have XLA compile `function` on TensorFlow. Only its tensor arguments are traced."""
         return function
 
-    def as_one_program(self, function: Function, static: tuple[Any, ...], *tensors: Any) -> Any:
-        """Return `function(*static, *tensors)`, compiled if single steps are slow.
+    def run_as_one_program(
+        self, function: Callable[..., Flagged], static: tuple[Any, ...], *tensors: Any
+    ) -> Flagged:
+        """Return `function(*static, *tensors)`, compiled if single operations are slow.
 
-        It has three results, and the last is a flag that an eager caller will read.
+        `static` must be hashable. `tensors` may be records of tensors.
         """
         return function(*static, *tensors)
 
-    def register(self, kind: type, flatten: Function, unflatten: Function) -> None:
-        """Let compiled functions take a class that holds tensors."""
+    def register_dataclass(
+        self, kind: type, array_fields: Sequence[str], static_fields: Sequence[str]
+    ) -> None:
+        """Let compiled functions take and return a dataclass that holds tensors."""
 
-    def outside_trace(self, function: Function) -> Function:
+    def call_while_tracing(self, function: Function) -> Function:
         """Decorate a function of constants, which a compiler must call and not translate."""
         return function
 
-    def stored(self, x: Array) -> Array:
-        """`x`, which the compiler must compute once, before it is used."""
+    def materialize(self, x: Array) -> Array:
+        """Return `x`, and make the compiler store it instead of inlining it into its users."""
         return x
 
-    def run(self, function: Function, *args: Any, **kwargs: Any) -> Any:
-        """Call a public function. Infinity and NaN are results here, not accidents."""
+    def run_entry_point(self, function: Function, *args: Any, **kwargs: Any) -> Any:
+        """Call one of the package's functions from outside code, be that eager or traced.
+
+        Infinity and NaN are valid results in this package, so NumPy must not warn of them.
+        """
         with np.errstate(all="ignore"):
             return function(*args, **kwargs)
 
-    # Users' models.
 
-    def inference(self, model: object) -> contextlib.AbstractContextManager[Any]:
-        """A scope in which `model` is in inference mode and no gradients are recorded."""
-        return contextlib.nullcontext()
+def _count_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
-    def model_input(self, ids: np.ndarray, model: Function) -> Array:
-        return self.to_tensor(ids)
 
-    def predictor(self, function: Function, variables: list[keras.Variable]) -> Function:
-        """Compile a call that reads `variables`, into a function of a state and the inputs.
+_NUM_CORES = _count_cores()
 
-        The state is a dict that starts empty for each run. The output stays on its device.
-        """
-        return lambda state, inputs: function(inputs)
+
+@functools.lru_cache(maxsize=16)
+def _row_indices(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """Return an index for each axis. Together they broadcast to every position of `shape`."""
+    return np.indices(shape, sparse=True)
 
 
 backend = Backend()
+autodiff = Autodiff()
+compiler = Compiler()

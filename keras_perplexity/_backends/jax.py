@@ -1,35 +1,34 @@
-"""The JAX adapter."""
+"""The adapters for JAX. `base.py` says what each method is for."""
 
 import functools
-import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import keras
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from keras_perplexity._backends.base import Array, Backend, Function, make_xp
+from keras_perplexity._backends.base import (
+    Array,
+    Autodiff,
+    Backend,
+    Compiler,
+    Flagged,
+    Function,
+    Size,
+    make_xp,
+)
 
-
-@functools.lru_cache(maxsize=32)
-def _jit(function: Function, static: tuple[Any, ...], home: Any, mesh: Any, _: Any) -> Function:
-    """A function for each set of shapes, so that dropping it frees the compiled program."""
-    function = functools.partial(function, *static)
-    if mesh is not None:  # With explicit axes, each gather would have to state its sharding.
-        whole, axes = NamedSharding(mesh, PartitionSpec()), mesh.explicit_axes
-        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=whole)
-    return jax.jit(function, out_shardings=(None, None, home))
-
-
-_copy = jax.jit(lambda x: x)
+# A compiled copy is quicker than `device_put`, but compiles for each shape. So it serves only
+# arrays as small as a metric's state or result, which have few shapes.
+_compiled_copy = jax.jit(lambda x: x)
+_STATE_SIZE = 10
+_STATE_RANK = 2
 
 
 class JaxBackend(Backend):
     name = "jax"
     xp = make_xp(jnp)
-    compiles_each_shape = True
-    cond = staticmethod(jax.lax.cond)
 
     def is_tensor(self, x: object) -> bool:
         return isinstance(x, jax.Array)
@@ -37,129 +36,146 @@ class JaxBackend(Backend):
     def is_concrete(self, x: Array) -> bool:
         if self.is_tracer(x):
             return False
-        return not self.is_tensor(x) or x.is_fully_addressable or x.is_fully_replicated
+        if not self.is_tensor(x):
+            return True
+        # An array with shards on other hosts cannot be read here.
+        return x.is_fully_addressable or x.is_fully_replicated
 
-    def is_tracer(self, x: Any) -> bool:
+    def is_tracer(self, x: object) -> bool:
         return isinstance(x, jax.core.Tracer)
 
-    def device(self, x: Array) -> str:
-        first, *others = jax.devices() if self.is_tracer(x) else x.devices()
-        return "cpus" if first.platform == "cpu" and others else first.platform
+    def device_type(self, x: Array) -> str:
+        # A tracer has no devices yet, and may end up on any of them.
+        devices = jax.devices() if self.is_tracer(x) else list(x.devices())
+        platform = devices[0].platform
+        if platform == "cpu" and len(devices) > 1:
+            return "multi_cpu"
+        return platform
 
     def to_tensor(self, x: Array, like: Array = None) -> Array:
         if self.is_tensor(x):
             return x
-        # For states and results a compiled copy is quicker, and their shapes are few.
-        return _copy(x) if x.size <= 10 and x.ndim <= 2 else jax.device_put(x)
+        if x.size <= _STATE_SIZE and x.ndim <= _STATE_RANK:
+            return _compiled_copy(x)
+        return jax.device_put(x)
 
-    def arange(self, count: Any, like: Array) -> Array:
+    def arange(self, count: Size, like: Array) -> Array:
         return jnp.arange(count, dtype="int32")
 
     def take(self, x: Array, indices: tuple[Array, ...]) -> Array:
-        # On a CPU, XLA stores computed bfloat16 values whole before it gathers rows of them.
-        widen = x.dtype == "bfloat16" and self.is_tracer(x) and self.device(x) == "cpu"
-        return (x.astype("float32") if widen else x)[indices].astype(x.dtype)
+        # On a CPU, XLA stores computed bfloat16 values whole before it gathers from them. It
+        # does not do that for float32.
+        if x.dtype == "bfloat16" and self.is_tracer(x) and self.device_type(x) == "cpu":
+            return x.astype("float32")[indices].astype(x.dtype)
+        return x[indices]
 
-    def pick(self, x: Array, columns: Array) -> Array:
-        return jnp.take_along_axis(x, columns[..., None], -1, mode="promise_in_bounds")[..., 0]
+    def take_along_last_axis(self, x: Array, indices: Array) -> Array:
+        taken = jnp.take_along_axis(x, indices[..., None], axis=-1, mode="promise_in_bounds")
+        return taken[..., 0]
 
-    def shards(self, size: Any) -> int:
-        return math.gcd(size, jax.device_count())
+    def cond(self, condition: Array, if_true: Function, if_false: Function) -> Array:
+        return jax.lax.cond(condition, if_true, if_false)
 
-    def full(self, shape: tuple[Any, ...], value: float, like: Array) -> Array:
-        return jax.lax.full_like(like, value, shape=shape)
 
-    def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
-        axes: Any = ([0 if transpose_a else 1], [1 if transpose_b else 0]), ([], [])
-        return jax.lax.dot_general(a, b, axes, preferred_element_type=dtype)
+class JaxAutodiff(Autodiff):
+    def stop_gradient(self, x: Array) -> Array:
+        if backend.is_tracer(x):
+            return jax.lax.stop_gradient(x)
+        return x
 
-    def gather(self, matrix: Array, indices: Array, axis: int) -> Array:
-        # To gather whole columns, XLA would first transpose the matrix.
-        return matrix[jnp.arange(len(matrix))[None], indices[:, None]] if axis else matrix[indices]
-
-    def take_rows(self, x: Array, places: Array) -> Array:
-        return jax.vmap(lambda rows, i: rows[i])(x, places)
-
-    def add_rows(self, x: Array, places: Array, rows: Array) -> Array:
-        return jax.vmap(lambda x, i, rows: x.at[i].add(rows))(x, places, rows)
-
-    def slice(self, x: Array, axis: int, start: Any, size: int) -> Array:
-        return jax.lax.dynamic_slice_in_dim(x, start, size, axis)
-
-    def update(self, x: Array, axis: int, start: Any, part: Array) -> Array:
-        return jax.lax.dynamic_update_slice_in_dim(x, part, start, axis)
-
-    def loop(self, count: Any, body: Function, state: Any) -> Any:
-        return jax.lax.fori_loop(0, count, body, state)
-
-    def with_gradient(self, forward: Function, backward: Function, x: Array, *rest: Array) -> Array:
-        function = jax.custom_jvp(lambda *args: forward(*args))
+    def custom_gradient(
+        self, forward: Function, backward: Function, x: Array, *constants: Array
+    ) -> Array:
+        # A `custom_vjp` would rule out forward mode, and so `jax.hessian`. `backward` is linear
+        # in `upstream`, so its transpose is the rule for forward mode.
+        @jax.custom_jvp
+        def function(*primals: Array) -> Array:
+            return forward(*primals)
 
         @function.defjvp
         def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
             y = function(*primals)
-            transposed = jax.linear_transpose(lambda upstream: backward(upstream, y, *primals), y)
-            return y, transposed(tangents[0].astype(y.dtype))[0]
+            push_forward = jax.linear_transpose(lambda upstream: backward(upstream, y, *primals), y)
+            x_tangent, *_ = tangents
+            (y_tangent,) = push_forward(x_tangent.astype(y.dtype))
+            return y, y_tangent
 
-        return function(x, *rest)
+        return function(x, *constants)
 
-    def with_gradients(
-        self, forward: Function, backward: Function, fixed: tuple[Array, ...], inputs: Any
-    ) -> list[Array]:
-        function = jax.custom_vjp(lambda fixed, inputs: forward(False, *fixed, *inputs))
+    def visit_primals(self, visit: Function, *tensors: Array) -> None:
+        # JAX shows primal values only to a differentiation rule. So the tensors pass through a
+        # function that has one, and whose result is not used.
+        @jax.custom_jvp
+        def first(*tensors: Array) -> Array:
+            return tensors[0]
 
-        def keep(fixed: Any, inputs: Any) -> Any:
-            ys = forward(True, *fixed, *inputs)
-            return ys[:-1], (ys, fixed, inputs)
-
-        def gradients(kept: Any, upstream: list[Array]) -> Any:
-            ys, fixed, inputs = kept  # XLA drops the gradients that nothing uses.
-            return None, tuple(backward((True,) * len(inputs), upstream[0], ys, *fixed, *inputs))
-
-        function.defvjp(keep, gradients)
-        return function(fixed, inputs)
-
-    def on_primal(self, visit: Function, *tensors: Array) -> None:
-        function = jax.custom_jvp(lambda *tensors: tensors[0])
-
-        @function.defjvp
+        @first.defjvp
         def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
             visit(*primals)
             return primals[0], tangents[0]
 
-        function(*tensors)
+        first(*tensors)
 
-    def as_one_program(self, function: Function, static: tuple[Any, ...], *tensors: Any) -> Any:
-        leaves, home = jax.tree.leaves(tensors), None
-        if not any(map(self.is_tracer, leaves)):
-            device, *others = set().union(*(x.devices() for x in leaves))
-            if device.platform == "gpu" and not others:  # Saves a slow transfer of the flag.
-                home = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
-        meshes = (jax.typeof(x).sharding.mesh for x in leaves)
-        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-        return _jit(function, static, home, mesh, tuple(x.shape for x in leaves))(*tensors)
 
-    def register(self, kind: type, flatten: Function, unflatten: Function) -> None:
-        jax.tree_util.register_pytree_node(kind, flatten, unflatten)
+class JaxCompiler(Compiler):
+    compiles_each_shape = True
 
-    def predictor(self, function: Function, variables: list[keras.Variable]) -> Function:
-        @jax.jit
-        def compiled(values: list[Array], inputs: Any) -> Any:
-            with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
-                before = [scope.get_current_value(variable) for variable in variables]
-                output = function(inputs)
-            after = map(scope.get_current_value, variables)
-            return output, {i: x for i, x in enumerate(after) if x is not before[i]}
+    def run_as_one_program(
+        self, function: Callable[..., Flagged], static: tuple[Any, ...], *tensors: Any
+    ) -> Flagged:
+        leaves = jax.tree.leaves(tensors)
+        shapes = tuple(x.shape for x in leaves)
+        program = _jit(function, static, _flag_sharding(leaves), _explicit_mesh(leaves), shapes)
+        return program(*tensors)
 
-        def call(state: dict[int, Array], inputs: Any) -> Any:
-            # Seeds move on as in an eager call, or dropout that is left on would not show.
-            output, changed = compiled(
-                [state.get(i, v.value) for i, v in enumerate(variables)], inputs
-            )
-            state.update(changed)
-            return output
+    def register_dataclass(
+        self, kind: type, array_fields: Sequence[str], static_fields: Sequence[str]
+    ) -> None:
+        jax.tree_util.register_dataclass(kind, array_fields, static_fields)
 
-        return call
+
+def _flag_sharding(tensors: list[Array]) -> SingleDeviceSharding | None:
+    """Reading a flag from a GPU is slow, so a program on one GPU writes it to the host's memory."""
+    if any(map(backend.is_tracer, tensors)):
+        return None
+    device, *other_devices = set().union(*(x.devices() for x in tensors))
+    if device.platform != "gpu" or other_devices:
+        return None
+    return SingleDeviceSharding(device, memory_kind="pinned_host")
+
+
+def _explicit_mesh(tensors: list[Array]) -> jax.sharding.AbstractMesh | None:
+    """Return the mesh of these tensors, if it has explicit axes."""
+    for x in tensors:
+        mesh = jax.typeof(x).sharding.mesh
+        if mesh.explicit_axes:
+            return mesh
+    return None
+
+
+@functools.lru_cache(maxsize=32)
+def _jit(
+    function: Callable[..., Flagged],
+    static: tuple[Any, ...],
+    flag_sharding: SingleDeviceSharding | None,
+    explicit_mesh: jax.sharding.AbstractMesh | None,
+    shapes: tuple[tuple[int, ...], ...],
+) -> Callable[..., Flagged]:
+    """Return `function` under `jax.jit`.
+
+    A jitted function keeps a program for every shape that it has met. `shapes` is only part of
+    the cache's key: each entry then holds one program, which is freed when the entry is dropped.
+    """
+    function = functools.partial(function, *static)
+    if explicit_mesh is not None:
+        # With explicit axes, each gather would have to state the sharding of its result.
+        replicated = NamedSharding(explicit_mesh, PartitionSpec())
+        function = jax.sharding.auto_axes(
+            function, axes=explicit_mesh.explicit_axes, out_sharding=replicated
+        )
+    return jax.jit(function, out_shardings=Flagged(value=None, flag=flag_sharding))
 
 
 backend = JaxBackend()
+autodiff = JaxAutodiff()
+compiler = JaxCompiler()

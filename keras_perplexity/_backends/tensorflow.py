@@ -1,44 +1,39 @@
-"""The TensorFlow adapter."""
+"""The adapters for TensorFlow. `base.py` says what each method is for."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record  # Nothing public says whether a tape is recording.
 
-from keras_perplexity._backends.base import Array, Backend, Function, make_xp
+from keras_perplexity._backends.base import (
+    Array,
+    Autodiff,
+    Backend,
+    Compiler,
+    Function,
+    Size,
+    make_xp,
+)
 
 
-def _where(mask: Array, a: Any, b: Any) -> Array:
-    dtype = a.dtype if tf.is_tensor(a) else b.dtype
-    return tf.where(mask, tf.convert_to_tensor(a, dtype), tf.convert_to_tensor(b, dtype))
-
-
-def _corner(x: Array, axis: int, start: Any) -> Array:
-    return tf.stack([start if i == axis else 0 for i in range(x.shape.rank)])
-
-
-def _only_once(gradient: Array, inputs: Any) -> Array:
-    """Make a second derivative an error, where it would silently be 0."""
-
-    def refuse(_: Array) -> None:
-        raise NotImplementedError("`LazyLogits` has no second derivatives.")
-
-    return tf.custom_gradient(lambda *_: (tf.identity(gradient), refuse))(*inputs)
-
-
-@functools.cache
-def _device_type(name: str) -> str:
-    # A graph's tensors are placed later, on an accelerator if there is one.
-    kinds = [device.device_type for device in tf.config.list_logical_devices()]
-    return (tf.DeviceSpec.from_string(name).device_type or kinds[-1]).lower()
+def _where(condition: Array, if_true: Array | float, if_false: Array | float) -> Array:
+    """As `tf.where`, but a Python number takes the dtype of the other branch, as in NumPy."""
+    tensor: Array = if_true if tf.is_tensor(if_true) else if_false
+    if_true = tf.convert_to_tensor(if_true, tensor.dtype)
+    if_false = tf.convert_to_tensor(if_false, tensor.dtype)
+    return tf.where(condition, if_true, if_false)
 
 
 @functools.cache
-def _compiled(function: Function) -> Function:
-    return tf.function(function, jit_compile=True, autograph=False)
+def _device_type(device_name: str) -> str:
+    device_type = tf.DeviceSpec.from_string(device_name).device_type
+    if device_type is None:
+        # A graph's tensors are placed later, on an accelerator if there is one. That is
+        # listed after the CPU.
+        device_type = tf.config.list_logical_devices()[-1].device_type
+    return device_type.lower()
 
 
 class TensorFlowBackend(Backend):
@@ -57,8 +52,6 @@ class TensorFlowBackend(Backend):
         sum=tf.reduce_sum,
         where=_where,
     )
-    compiles_each_shape = True
-    cond = staticmethod(tf.cond)
 
     def is_tensor(self, x: object) -> bool:
         return isinstance(x, tf.Tensor)
@@ -66,18 +59,21 @@ class TensorFlowBackend(Backend):
     def is_concrete(self, x: Array) -> bool:
         return tf.executing_eagerly()
 
-    def device(self, x: Array) -> str:
+    def device_type(self, x: Array) -> str:
         return _device_type(x.device)
 
     def unwrap(self, x: Any) -> Any:
         x = super().unwrap(x)
+        if not tf.is_tensor(x):
+            return x
         if isinstance(x, tf.RaggedTensor | tf.SparseTensor):
             raise ValueError(
                 f"Expected a dense tensor. Received a {type(x).__name__}. Pad it, and "
                 "mask the padding with `mask_token_id` or `sample_weight`."
             )
-        x = tf.convert_to_tensor(x) if tf.is_tensor(x) and not self.is_tensor(x) else x
-        if self.is_tensor(x) and x.shape.rank is None:
+        if not self.is_tensor(x):  # It only acts like a tensor, as a `tf.Variable` does.
+            x = tf.convert_to_tensor(x)
+        if x.shape.rank is None:
             raise ValueError("Received a tensor of unknown rank. Use `tf.ensure_shape`.")
         return x
 
@@ -87,29 +83,41 @@ class TensorFlowBackend(Backend):
     def cast(self, x: Array, dtype: str) -> Array:
         return tf.cast(x, dtype)
 
-    def long_sum(self, x: Array, axis: Any) -> Array:
-        wide = "float64" if self.device(x) == "cpu" else x.dtype  # A CPU adds one by one.
-        return tf.cast(tf.reduce_sum(tf.cast(x, wide), axis), x.dtype)
+    def accurate_sum(self, x: Array, axis: Sequence[int] | int | None) -> Array:
+        if self.device_type(x) != "cpu":
+            return tf.reduce_sum(x, axis)
+        # A CPU adds the terms one by one, so a float32 sum would lose the later ones.
+        total = tf.reduce_sum(tf.cast(x, "float64"), axis)
+        return tf.cast(total, x.dtype)
 
-    def arange(self, count: Any, like: Array) -> Array:
+    def arange(self, count: Size, like: Array) -> Array:
         return tf.range(count)
 
     def take(self, x: Array, indices: tuple[Array, ...]) -> Array:
-        return tf.gather_nd(x, tf.stack(indices, -1))
+        return tf.gather_nd(x, tf.stack(indices, axis=-1))
 
-    def pick(self, x: Array, columns: Array) -> Array:
-        return tf.gather(x, columns, batch_dims=columns.shape.rank)
+    def take_along_last_axis(self, x: Array, indices: Array) -> Array:
+        return tf.gather(x, indices, batch_dims=indices.shape.rank)
 
-    def shape(self, x: Array) -> tuple[Any, ...]:
-        return tuple(tf.shape(x)[i] if n is None else n for i, n in enumerate(x.shape))
+    def shape(self, x: Array) -> tuple[Size, ...]:
+        sizes = list(x.shape)
+        for axis, size in enumerate(sizes):
+            if size is None:
+                sizes[axis] = tf.shape(x)[axis]
+        return tuple(sizes)
 
-    def require_shape(self, x: Array, shape: tuple[Any, ...], message: str) -> Array:
-        if None not in tuple(x.shape) and not any(map(tf.is_tensor, shape)):
+    def require_shape(self, x: Array, shape: tuple[Size, ...], message: str) -> Array:
+        if x.shape.is_fully_defined() and not any(map(tf.is_tensor, shape)):
             return x
-        # XLA drops the assertion. Together the two operations accept only `shape` too.
         expected = tf.stack(shape)
-        with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(x), expected, message)]):
+        assertion = tf.debugging.assert_equal(tf.shape(x), expected, message)
+        with tf.control_dependencies([assertion]):
+            # XLA drops assertions. But only an array of the expected shape can be both broadcast
+            # and reshaped to it, so there one of these two operations fails.
             return tf.broadcast_to(x, expected) + 0 * tf.reshape(x, expected)
+
+    def cond(self, condition: Array, if_true: Function, if_false: Function) -> Array:
+        return tf.cond(condition, if_true, if_false)
 
     def mean_over_replicas(self, total: Array, count: Array) -> Array:
         replica = tf.distribute.get_replica_context()
@@ -117,83 +125,60 @@ class TensorFlowBackend(Backend):
             try:
                 total, count = replica.all_reduce("SUM", [total, count])
             except RuntimeError as error:
-                # In a loop or a function of its own a replica cannot meet the others. The
+                # In a loop or a function of its own, a replica cannot meet the others. The
                 # mean is then its own, as with Keras's losses.
                 if "merge_call" not in str(error):
                     raise
-            count *= replica.num_replicas_in_sync  # The replicas' losses will be added up.
+            # Keras adds up the replicas' losses, so each returns its share of the mean.
+            count *= replica.num_replicas_in_sync
         return super().mean_over_replicas(total, count)
 
-    def full(self, shape: tuple[Any, ...], value: float, like: Array) -> Array:
-        return tf.fill(tuple(shape), tf.constant(value, like.dtype))
 
-    def matmul(self, a: Array, b: Array, transpose_a: bool, transpose_b: bool, dtype: str) -> Array:
-        return tf.cast(tf.matmul(a, b, transpose_a, transpose_b), dtype)
-
-    def gather(self, matrix: Array, indices: Array, axis: int) -> Array:
-        if not axis:
-            return tf.gather(matrix, indices)
-        # To gather whole columns, XLA would first transpose the matrix.
-        return tf.gather_nd(matrix, tf.stack(tf.meshgrid(tf.range(matrix.shape[0]), indices), -1))
-
-    def take_rows(self, x: Array, places: Array) -> Array:
-        return tf.gather(x, places, batch_dims=1)
-
-    def add_rows(self, x: Array, places: Array, rows: Array) -> Array:
-        return tf.tensor_scatter_nd_add(x, tf.stack([0 * places, places], -1), rows)
-
-    def slice(self, x: Array, axis: int, start: Any, size: int) -> Array:
-        # With `tf.slice`, XLA would compile anew for each count from which `start` follows.
-        sizes = [size if i == axis else n for i, n in enumerate(x.shape)]
-        return tf.reshape(xla.dynamic_slice(x, _corner(x, axis, start), sizes), sizes)
-
-    def update(self, x: Array, axis: int, start: Any, part: Array) -> Array:
-        return xla.dynamic_update_slice(x, part, _corner(x, axis, start))
-
-    def loop(self, count: Any, body: Function, state: Any) -> Any:
-        def step(i: Array, state: Any) -> Any:
-            return i + 1, body(i, state)
-
-        # Outside XLA, iterations would overlap, and each hold a block.
-        return tf.while_loop(lambda i, _: i < count, step, (0, state), parallel_iterations=1)[1]
-
+class TensorFlowAutodiff(Autodiff):
     def tracks_gradient(self, x: Array) -> bool:
-        return self.is_tensor(x) and x.dtype.is_floating and record.could_possibly_record()
+        return backend.is_tensor(x) and x.dtype.is_floating and record.could_possibly_record()
 
-    def with_gradient(self, forward: Function, backward: Function, x: Array, *rest: Array) -> Array:
+    def stop_gradient(self, x: Array) -> Array:
+        if backend.is_tensor(x) and (self.tracks_gradient(x) or not backend.is_concrete(x)):
+            return tf.stop_gradient(x)
+        return x
+
+    def custom_gradient(
+        self, forward: Function, backward: Function, x: Array, *constants: Array
+    ) -> Array:
+        # A second derivative flows through `y` only if this is the `y` that the caller gets. So
+        # `gradient` reads the variable below, and not the direct result of `forward`.
         def gradient(upstream: Array) -> Array:
-            return tf.cast(backward(tf.convert_to_tensor(upstream), y, x, *rest), x.dtype)
+            x_grad = backward(tf.convert_to_tensor(upstream), y, x, *constants)
+            return tf.cast(x_grad, x.dtype)
 
-        y = tf.custom_gradient(lambda x: (forward(x, *rest), gradient))(x)
+        @tf.custom_gradient
+        def function(x: Array) -> tuple[Array, Function]:
+            return forward(x, *constants), gradient
+
+        y = function(x)
         return y
 
-    def with_gradients(
-        self, forward: Function, backward: Function, fixed: tuple[Array, ...], inputs: Any
-    ) -> list[Array]:
-        watched = tuple(record.should_record_backprop([x]) for x in inputs)
-        # A graph may be differentiated later, and drops the gradients that nothing uses.
-        needed = watched if tf.executing_eagerly() else (True,) * len(inputs)
-        with record.stop_recording():
-            ys = [tf.stop_gradient(y) for y in forward(watched[0], *fixed, *inputs)]
 
-        def gradients(upstream: Array) -> list[Array]:
-            with record.stop_recording():
-                results = backward(needed, tf.convert_to_tensor(upstream), ys, *fixed, *inputs)
-            return [x if x is None else _only_once(x, inputs) for x in results]
+@functools.cache
+def _with_xla(function: Function) -> Function:
+    return tf.function(function, jit_compile=True, autograph=False)
 
-        return [tf.custom_gradient(lambda *_: (tf.identity(ys[0]), gradients))(*inputs), *ys[1:]]
 
-    def compiled(self, function: Function) -> Function:
-        return _compiled(function)
+# AutoGraph would rewrite our `if`s and loops, none of which depends on a traced value.
+_run_without_autograph = tf.autograph.experimental.do_not_convert(Compiler.run_entry_point)
 
-    def run(self, function: Function, *args: Any, **kwargs: Any) -> Any:
+
+class TensorFlowCompiler(Compiler):
+    compiles_each_shape = True
+
+    def with_xla(self, function: Function) -> Function:
+        return _with_xla(function)
+
+    def run_entry_point(self, function: Function, *args: Any, **kwargs: Any) -> Any:
         return _run_without_autograph(self, function, *args, **kwargs)
 
-    def predictor(self, function: Function, variables: list[keras.Variable]) -> Function:
-        compiled = tf.function(lambda inputs: function(inputs), jit_compile=True)
-        # A direct call would warn of retracing, though the shapes are few.
-        return lambda state, inputs: compiled.get_concrete_function(inputs)(inputs)
 
-
-_run_without_autograph = tf.autograph.experimental.do_not_convert(Backend.run)
 backend = TensorFlowBackend()
+autodiff = TensorFlowAutodiff()
+compiler = TensorFlowCompiler()

@@ -1,6 +1,5 @@
-"""Checks of the arguments that configure a metric, a loss or an evaluation."""
+"""Checks the arguments that configure a metric, a loss or an evaluation."""
 
-import contextlib
 import numbers
 import warnings
 from collections.abc import Iterable
@@ -9,41 +8,59 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-from keras_perplexity._backends.arrays import as_array, dtype_name, is_scalar, to_numpy, unbox
-from keras_perplexity._core.errors import warn
+from keras_perplexity._backends.arrays import (
+    INT32_MAX,
+    as_array,
+    dtype_name,
+    is_scalar,
+    to_numpy,
+    unbox,
+)
+from keras_perplexity._backends.warnings import warn
 
 MaskTokenId: TypeAlias = int | Iterable[int] | None
+
+# A label that fits no int32 becomes the largest or the smallest one, which no mask may hide.
+_MAX_MASK_ID = INT32_MAX - 1
 
 
 def integer(value: Any, name: str, low: int, high: int | None = None) -> int:
     """Return `value` as an int, or raise unless it is an integer from `low` to `high`."""
-    number = unbox(value)
-    if (
-        not isinstance(number, numbers.Integral)
-        or isinstance(number, bool)
-        or number < low
-        or (high is not None and int(number) > high)
-    ):
-        bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"`{name}` must be an integer {bounds}. Received: {name}={value!r}")
-    return int(number)
+    unboxed = unbox(value)
+    if isinstance(unboxed, numbers.Integral) and not isinstance(unboxed, bool):
+        number = int(unboxed)
+        if number >= low and (high is None or number <= high):
+            return number
+    bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise ValueError(f"`{name}` must be an integer {bounds}. Received: {name}={value!r}")
 
 
-def token_ids(mask_token_id: Any) -> int | tuple[int, ...] | None:
+def read_mask_token_id(given: Any) -> int | tuple[int, ...] | None:
     """Return `mask_token_id` as None, a Python int or a tuple of them."""
-    if mask_token_id is None:
+
+    def read_id(value: Any) -> int:
+        return integer(value, "mask_token_id", low=-_MAX_MASK_ID, high=_MAX_MASK_ID)
+
+    if given is None:
         return None
-    limit = 2**31 - 2
-    several = isinstance(mask_token_id, Iterable) and not isinstance(mask_token_id, str)
-    if is_scalar(mask_token_id) or not several:
-        return integer(mask_token_id, "mask_token_id", -limit, limit)
-    return tuple(integer(i, "mask_token_id", -limit, limit) for i in mask_token_id)
+    if isinstance(given, Iterable) and not isinstance(given, str) and not is_scalar(given):
+        return tuple(map(read_id, given))
+    return read_id(given)
 
 
-def byte_lengths(token_bytes: Any) -> np.ndarray:
+def as_id_tuple(mask_token_id: int | Iterable[int] | None) -> tuple[int, ...]:
+    """Return the ids of a `mask_token_id` that has been checked."""
+    if mask_token_id is None:
+        return ()
+    if isinstance(mask_token_id, int):
+        return (mask_token_id,)
+    return tuple(mask_token_id)
+
+
+def read_token_bytes(given: Any) -> np.ndarray:
     """Return a private int32 copy of `token_bytes`."""
-    table = to_numpy(as_array(token_bytes, "token_bytes"))
-    if table.ndim != 1 or not table.any() or ((table < 0) | (table % 1 != 0)).any():
+    table = to_numpy(as_array(given, "token_bytes"))
+    if table.ndim != 1 or not table.any() or (table < 0).any() or (table % 1 != 0).any():
         raise ValueError(
             "`token_bytes` must list each token's length in bytes: whole numbers, none "
             f"negative and not all 0. Received: token_bytes={table}"
@@ -51,19 +68,25 @@ def byte_lengths(token_bytes: Any) -> np.ndarray:
     return table.astype("int32")
 
 
-def precision(dtype: Any) -> str:
+def compute_dtype(dtype: Any) -> str:
     """Return the dtype of arithmetic and state for a requested dtype or policy."""
     requested = keras.dtype_policies.get(dtype or keras.config.floatx()).compute_dtype
     if not keras.backend.is_float_dtype(requested):
         raise ValueError(f"`dtype` must be a floating point type. Received: dtype={dtype}")
     if requested != "float64":
         return "float32"
-    # JAX narrows the type with a warning of its own, and Apple's MPS raises.
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(TypeError):
-        if dtype_name(keras.ops.zeros((), "float64")) == "float64":
-            return "float64"
+    if _has_float64():
+        return "float64"
     warn(
         '`dtype="float64"` is not available on this backend or device, so float32 is used. '
         'On JAX, first call `jax.config.update("jax_enable_x64", True)`.'
     )
     return "float32"
+
+
+def _has_float64() -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # JAX warns, and gives a float32.
+            return dtype_name(keras.ops.zeros((), "float64")) == "float64"
+    except TypeError:  # Apple's MPS raises.
+        return False

@@ -1,55 +1,112 @@
-"""Notices probabilities that were given as logits, from two rows of a batch."""
+"""Notices probabilities that were given as logits.
+
+They would give a plausible but wrong perplexity. Reading every row to find out would double the
+cost of an update, so only the first and the last scored row are looked at.
+"""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import beside, cast, dtype_name, namespace, take, to_numpy
+from keras_perplexity._backends.arrays import (
+    cast,
+    convert_like,
+    dtype_name,
+    namespace,
+    take,
+    to_numpy,
+)
+from keras_perplexity._backends.base import Size
 
-_EPSILON = {"bfloat16": 2**-7, "float16": 2**-10}
-_FEW = 8
+MIN_VOCAB_SIZE = 8
+"""With fewer classes, a row of logits could well be a distribution by chance."""
+
+# Nearly all logits give themselves away in their first few values, which are negative or sum to
+# clearly more than 1. That saves reading on.
+_PREFIX_SIZE = MIN_VOCAB_SIZE
+_MAX_PREFIX_SUM = 1.1
+
+# A softmax's sum misses 1 by the rounding of its dtype, and by that of a long float32 sum.
+_DTYPE_ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10}
+_ROUNDING_PER_ROOT_OF_VOCAB_SIZE = 1e-6
+_TYPICAL_VOCAB_SIZE = 2**16  # This stands in for a size that is unknown at trace time.
 
 
 def are_probabilities(logits: Array, scored: Array) -> Array:
-    """Whether the first and the last scored row are distributions, and so not logits.
-
-    With few classes, or only zeros and one other value (one-hot), they could well be both.
-    Nearly all logits give themselves away in their first few values, which saves reading on.
-    """
-    *shape, width = backend.shape(logits)
-    if 0 in tuple(logits.shape) or (logits.shape[-1] or _FEW) < _FEW:
+    """Whether the first and the last scored row are distributions, and so not logits."""
+    vocab_size = logits.shape[-1]
+    if 0 in tuple(logits.shape) or (vocab_size is not None and vocab_size < MIN_VOCAB_SIZE):
         return False
-    # What a softmax may be off by: the rounding of its type, and that of a long float32 sum.
-    tolerance = _EPSILON.get(dtype_name(logits), 0) + 1e-6 * math.sqrt(logits.shape[-1] or 2**16)
-    xp = namespace(scored)
-
-    def sums(rows: Array) -> Array:
-        return xp.sum(xp.where(rows < 0, math.inf, rows), axis=-1)
-
-    def read(ends: Array) -> Array:
-        return cast(beside(take(logits, *_unravel(ends, shape)), scored), "float32")
-
-    def check(rows: Array) -> Array:
-        graded = xp.any((rows > 0) & (rows < xp.amax(rows, axis=-1, keepdims=True)))
-        return graded & xp.all(xp.abs(sums(rows) - 1) <= tolerance)
-
-    if xp is np:
-        first = int(scored.argmax())
-        start = to_numpy(logits[(*_unravel(first, shape), slice(_FEW))]).tolist()
-        if min(start) < 0 or sum(start) > 1.1:
-            return False
-        return check(read(np.array([first, scored.size - 1 - scored.ravel()[::-1].argmax()])))
-    flat, count = xp.reshape(scored, (-1,)), math.prod(shape)
-    places = backend.arange(count, scored)
-    # Unscored rows give 0 either way. A batch without tokens, of unknown size, has no ends.
-    first = count - 1 - xp.amax(xp.where(flat, count - 1 - places, 0))
-    ends = xp.stack([first, xp.amax(xp.where(flat, places, 0))])[:count]
-    rows = read(ends)  # Not in the branch: XLA stores what that is given, logits too.
-    possible = (width >= _FEW) & xp.all(sums(rows[:, :_FEW]) <= 1.1)
-    return backend.cond(possible, lambda: check(rows), lambda: possible)
+    if len(scored.shape) == 0:  # A single token's row gets an axis to be picked from.
+        return are_probabilities(logits[None], scored[None])
+    if backend.is_tensor(scored):
+        return _check_on_tensors(logits, scored)
+    return _check_in_numpy(logits, scored)
 
 
-def _unravel(place: Any, shape: list[Any]) -> list[Any]:
-    return [place // math.prod(shape[i + 1 :]) % n for i, n in enumerate(shape)]
+def _check_in_numpy(logits: Array, scored: np.ndarray) -> bool:
+    first = int(scored.argmax())
+    first_index = _unravel(first, scored.shape)
+    prefix = to_numpy(logits[(*first_index, slice(_PREFIX_SIZE))]).tolist()
+    if min(prefix) < 0 or sum(prefix) > _MAX_PREFIX_SUM:
+        return False
+    last = scored.size - 1 - scored.ravel()[::-1].argmax()
+    rows = _read_rows(logits, np.array([first, last]))
+    return _are_distributions(rows, _tolerance(logits))
+
+
+def _check_on_tensors(logits: Array, scored: Array) -> Array:
+    xp = backend.xp
+    *token_shape, vocab_size = backend.shape(logits)
+    num_tokens = math.prod(token_shape)
+    is_scored = xp.reshape(scored, (-1,))
+    from_start = backend.arange(num_tokens, like=scored)
+    from_end = num_tokens - 1 - from_start
+    first = num_tokens - 1 - xp.amax(xp.where(is_scored, from_end, 0))
+    last = xp.amax(xp.where(is_scored, from_start, 0))
+    # A batch of unknown size may turn out to be empty. The slice then leaves no row to read.
+    positions = xp.stack([first, last])[:num_tokens]
+    # XLA stores whatever a branch is given, so the rows are read before it.
+    rows = _read_rows(logits, positions)
+    prefixes_fit = xp.all(_sum_unless_negative(rows[:, :_PREFIX_SIZE]) <= _MAX_PREFIX_SUM)
+    is_possible = (vocab_size >= MIN_VOCAB_SIZE) & prefixes_fit
+    return backend.cond(
+        is_possible,
+        if_true=lambda: _are_distributions(rows, _tolerance(logits)),
+        if_false=lambda: is_possible,
+    )
+
+
+def _read_rows(logits: Array, positions: Array) -> Array:
+    """Return the rows at these flat positions, in float32, as the kind of array that they are."""
+    token_shape = backend.shape(logits)[:-1]
+    rows = take(logits, *_unravel(positions, token_shape))
+    return cast(convert_like(rows, positions), "float32")
+
+
+def _are_distributions(rows: Array, tolerance: float) -> Array:
+    """Rows of only zeros and one other value, such as one-hot ones, could be logits too."""
+    xp = namespace(rows)
+    largest = xp.amax(rows, axis=-1, keepdims=True)
+    has_value_between = xp.any((rows > 0) & (rows < largest))
+    sums_to_one = xp.all(xp.abs(_sum_unless_negative(rows) - 1) <= tolerance)
+    return has_value_between & sums_to_one
+
+
+def _sum_unless_negative(rows: Array) -> Array:
+    """Return each row's sum, or infinity if it holds a negative value."""
+    xp = namespace(rows)
+    return xp.sum(xp.where(rows < 0, math.inf, rows), axis=-1)
+
+
+def _tolerance(logits: Array) -> float:
+    vocab_size = logits.shape[-1] or _TYPICAL_VOCAB_SIZE
+    sum_rounding = _ROUNDING_PER_ROOT_OF_VOCAB_SIZE * math.sqrt(vocab_size)
+    return _DTYPE_ROUNDING.get(dtype_name(logits), 0) + sum_rounding
+
+
+def _unravel(flat_position: Array, shape: tuple[Size, ...]) -> list[Array]:
+    """As `np.unravel_index`, for tensors too."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [flat_position // stride % size for stride, size in zip(strides, shape, strict=True)]

@@ -1,144 +1,221 @@
-"""Sources of a loss for each token. Each says its shape, vocabulary, dtype and device."""
+"""The kinds of prediction from which a loss for each token can be had.
 
+    Scores       logits or probabilities, which go to `_kernels`
+    Projection   the hidden states and the output layer of a `LazyLogits`, which go to `_fused`
+    Losses       losses that are already computed
+
+`tokens` treats them all alike: it asks a source for a plan, and then for its losses.
+"""
+
+import abc
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import beside, cast, namespace, to_numpy
+from keras_perplexity._backends import Array, autodiff, backend, compiler
+from keras_perplexity._backends.arrays import cast, convert_like, dtype_name, namespace
+from keras_perplexity._backends.base import Size
 from keras_perplexity._core.probabilities import are_probabilities
-from keras_perplexity._kernels import routes as _routes
+from keras_perplexity._fused import routes as fused_routes
+from keras_perplexity._fused.contract import Head, Operands, Targets
+from keras_perplexity._kernels import routing
+from keras_perplexity._kernels.contract import Rows
+from keras_perplexity._kernels.cross_entropy import cross_entropy
+from keras_perplexity._kernels.routes import KERNELS
+from keras_perplexity._kernels.routing import Facts, Route
 
 
-class Computed(NamedTuple):
+class Plan(NamedTuple):
+    """How a batch is scored. It is made before any compilation, and is part of the cache's key."""
+
+    dtype: str
+    """The dtype of the arithmetic."""
+    tokens_in_numpy: bool
+    """Whether the steps for each token, around the kernel, are quicker in NumPy."""
+    route: Route[Any] | None = None
+    """The route that computes the losses, if they need computing."""
+
+
+class SourceLosses(NamedTuple):
+    """The arrays have the shape of the labels, and are the same kind of array."""
+
     losses: Array
     """0 where nothing is scored. As a tensor, it can be differentiated."""
     wrong_kind: Array
     """Where logits were given for probabilities, or the reverse."""
-    top: Array | None = None
-    """1 where the label has the largest score, if the source was asked."""
+    is_top1: Array | None = None
+    """1.0 where the label has the largest score, if the source was asked for that."""
 
 
-@dataclasses.dataclass(eq=False)
-class Source:
-    """Arrays, of which the first gives the device. Subclasses add the constants that they need."""
+class Source(abc.ABC):
+    """Predictions for some tokens.
 
-    arrays: tuple[Array, ...]
-    mask: Array
-    """The Keras mask. `read_batch` moves it to the batch, so a compiler need not keep it."""
+    Attributes:
+        from_logits: Whether they stand for logits, and not for probabilities.
+        needs_tensors: Whether `token_losses` takes only tensors as labels.
+    """
 
     from_logits = True
-    in_numpy = True
-    """Whether `losses` can work with labels that are no tensor."""
-
-    def __init_subclass__(cls) -> None:
-        backend.register(
-            cls,
-            lambda source: (source.arrays, tuple(vars(source).values())[2:]),
-            lambda constants, arrays: cls(tuple(arrays), None, *constants),
-        )
-
-    def holding(self, *arrays: Array) -> "Source":
-        return type(self)(**{**vars(self), "arrays": arrays})
+    needs_tensors = False
 
     @property
-    def dtype(self) -> Any:
-        return self.arrays[0].dtype
+    @abc.abstractmethod
+    def main_array(self) -> Array:
+        """The array whose device and dtype are those of the predictions."""
+
+    def arrays(self) -> list[Array]:
+        return [self.main_array]
+
+    @abc.abstractmethod
+    def map(self, function: Callable[[Array], Array]) -> "Source":
+        """Return the source with `function` applied to each of its arrays."""
 
     @property
-    def shape(self) -> tuple[Any, ...]:
-        """That of the predictions: the tokens' axes, then the vocabulary."""
-        return self.sizes(lambda x: tuple(x.shape))
+    def dtype(self) -> str:
+        return dtype_name(self.main_array)
 
-    def sizes(self, shape_of: Callable[[Array], tuple[Any, ...]]) -> tuple[Any, ...]:
-        return shape_of(self.arrays[0])
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """The tokens' axes, then the vocabulary. A size that is unknown at trace time is None."""
+        return self._scores_shape(tuple(self.main_array.shape))
 
-    def plan(self, dtype: str, traced: bool) -> tuple[Any, bool]:
-        """Return the route for `losses`, and whether the steps around it may run in NumPy."""
-        raise NotImplementedError
+    @property
+    def runtime_shape(self) -> tuple[Size, ...]:
+        """As `shape`, but with a tensor for each unknown size."""
+        return self._scores_shape(backend.shape(self.main_array))
 
-    def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> Computed:
-        """Labels are valid, and the results are the same kind of array as they are."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _scores_shape(self, main_shape: tuple[Size, ...]) -> tuple[Size, ...]:
+        """Return the shape of the predictions, given that of `main_array`."""
 
+    @abc.abstractmethod
+    def plan(self, dtype: str, *, traced: bool) -> Plan:
+        """Decide how to compute the losses in `dtype`."""
 
-@dataclasses.dataclass(eq=False)
-class Losses(Source):
-    """Losses that are already computed, for these same labels."""
-
-    vocabulary: int
-
-    def sizes(self, shape_of: Callable[[Array], tuple[Any, ...]]) -> tuple[Any, ...]:
-        return (*shape_of(self.arrays[0]), self.vocabulary)
-
-    def plan(self, dtype: str, traced: bool) -> tuple[Any, bool]:
-        x = self.arrays[0]
-        return None, not traced and (not backend.is_tensor(x) or backend.device(x) == "cpu")
-
-    def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> Computed:
-        losses = cast(beside(self.arrays[0], labels), dtype)
-        return Computed(namespace(labels).where(scored, losses, 0), scored & False)
+    @abc.abstractmethod
+    def token_losses(self, plan: Plan, labels: Array, scored: Array) -> SourceLosses:
+        """Return the loss of each scored token. Every label is a valid int32 id."""
 
 
 @dataclasses.dataclass(eq=False)
 class Scores(Source):
     """Logits or probabilities."""
 
-    from_logits: bool = True
-    built_here: bool = False
-    """If so, they are sure to be logits."""
+    scores: Array
+    from_logits: bool
 
-    def plan(self, dtype: str, traced: bool) -> tuple[Any, bool]:
-        facts = _routes.facts_of(self.arrays[0], self.from_logits, dtype, traced)
-        return _routes.choose(facts), _routes.tokens_on_host(facts)
+    @property
+    def main_array(self) -> Array:
+        return self.scores
 
-    def losses(self, route: Any, labels: Array, scored: Array, dtype: str) -> Computed:
-        (scores,), from_logits = self.arrays, self.from_logits
-        if not tuple(labels.shape):
-            one_row = self.holding(scores[None]).losses(route, labels[None], scored[None], dtype)
-            return Computed(one_row.losses[0], one_row.wrong_kind[0])
-        forward = functools.partial(_forward, route, from_logits, dtype)
-        if backend.is_tensor(labels):
-            backward = functools.partial(backend.run, _backward, from_logits)
-            results = backend.with_gradient(forward, backward, scores, labels, scored)
-        else:
-            scores = to_numpy(scores) if route.in_numpy else backend.stop_gradient(scores)
-            results = forward(scores, labels, scored)
-        if not from_logits:
-            return Computed(results[0], results[2] < 0)
-        suspect = not self.built_here and are_probabilities(backend.stop_gradient(scores), scored)
-        return Computed(results[0], scored & suspect)
+    def map(self, function: Callable[[Array], Array]) -> "Scores":
+        return Scores(function(self.scores), self.from_logits)
 
+    def _scores_shape(self, main_shape: tuple[Size, ...]) -> tuple[Size, ...]:
+        return main_shape
 
-def _forward(
-    route: _routes.Route, from_logits: bool, dtype: str, scores: Array, labels: Array, scored: Array
-) -> Array:
-    """Return the losses, stacked on the shift (or the label's probability) and the total."""
-    xp = namespace(labels)
-    sums = xp.where(scored, _routes.row_sums(route, scores, labels, scored, from_logits, dtype), 1)
-    target, shift, total = cast(sums, "float64") if xp is np else (sums[0], sums[1], sums[2])
-    losses = xp.log(total) + (shift - target if from_logits else -xp.log(target))
-    results = losses, shift if from_logits else target, total
-    return results if xp is np else xp.stack(results)
+    def plan(self, dtype: str, *, traced: bool) -> Plan:
+        facts = routing.facts_of(
+            self.scores, from_logits=self.from_logits, compute_dtype=dtype, traced=traced
+        )
+        return Plan(dtype, tokens_in_numpy(facts), routing.choose(KERNELS, facts))
+
+    def token_losses(self, plan: Plan, labels: Array, scored: Array) -> SourceLosses:
+        assert plan.route is not None
+        rows = Rows(self.scores, labels, scored, self.from_logits, plan.dtype)
+        results = cross_entropy(plan.route, rows)
+        if not self.from_logits:
+            has_negative_value = results.total < 0
+            return SourceLosses(results.losses, wrong_kind=has_negative_value)
+        is_softmax_output = are_probabilities(autodiff.stop_gradient(self.scores), scored)
+        return SourceLosses(results.losses, wrong_kind=scored & is_softmax_output)
 
 
-def _backward(
-    from_logits: bool, upstream: Array, results: Array, scores: Array, labels: Array, scored: Array
-) -> Array:
-    """Only a second derivative has an upstream gradient for more than the losses."""
-    xp = backend.xp
-    upstream = xp.where(scored, upstream, 0)
-    of_loss, total = upstream[0], results[2]
-    if from_logits:
-        # A tiny weight over a total of 1e26 would vanish. So the total's logarithm moves into
-        # the shift, and the factor makes up only for the rounding of that sum.
-        log_total = xp.log(total)
-        shift = results[1] + log_total
-        of_term = (of_loss + upstream[2] * total) * xp.exp((shift - results[1]) - log_total)
-        factors = -of_loss, shift, of_term
-    else:
-        factors = upstream[1] - of_loss / results[1], total, of_loss / total + upstream[2]
-    return _routes.gradient(scores, labels, scored, factors, from_logits)
+# On torch, copying the tokens of a batch from a GPU costs less than some fifty launches for them.
+# That holds up to these sizes. Beyond them the kernel runs long enough to hide the launches.
+_MAX_SCORES_FOR_NUMPY = 2**25
+_MAX_TOKENS_FOR_NUMPY = 2**14
+
+
+def tokens_in_numpy(facts: Facts) -> bool:
+    """Decide `Plan.tokens_in_numpy` for logits or probabilities."""
+    if facts.traced:
+        return False
+    if facts.device == "cpu":
+        return True
+    max_scores = min(_MAX_SCORES_FOR_NUMPY, _MAX_TOKENS_FOR_NUMPY * facts.vocab_size)
+    return facts.framework == "torch" and facts.has_at_most(max_scores)
+
+
+@dataclasses.dataclass(eq=False)
+class Projection(Source):
+    """Logits that are not built. The fields are those of `Operands` and `Head`."""
+
+    operands: Operands
+    soft_cap: float | None
+    transposed: bool
+    with_top1: bool
+
+    needs_tensors = True
+
+    @property
+    def main_array(self) -> Array:
+        return self.operands.hidden
+
+    def arrays(self) -> list[Array]:
+        return [x for x in self.operands if x is not None]
+
+    def map(self, function: Callable[[Array], Array]) -> "Projection":
+        operands = Operands(*[None if x is None else function(x) for x in self.operands])
+        return Projection(operands, self.soft_cap, self.transposed, self.with_top1)
+
+    def head(self, dtype: str) -> Head:
+        return Head(self.soft_cap, self.transposed, dtype, self.with_top1)
+
+    def _scores_shape(self, main_shape: tuple[Size, ...]) -> tuple[Size, ...]:
+        vocab_size = self.operands.weight.shape[0 if self.transposed else 1]
+        return (*main_shape[:-1], vocab_size)
+
+    def plan(self, dtype: str, *, traced: bool) -> Plan:
+        route = fused_routes.choose(self.head(dtype), self.operands, traced=traced)
+        return Plan(dtype, tokens_in_numpy=False, route=route)
+
+    def token_losses(self, plan: Plan, labels: Array, scored: Array) -> SourceLosses:
+        assert plan.route is not None
+        results = plan.route.function(self.head(plan.dtype), self.operands, Targets(labels, scored))
+        nowhere = namespace(scored).zeros_like(scored)
+        return SourceLosses(results.losses, wrong_kind=nowhere, is_top1=results.is_top1)
+
+
+@dataclasses.dataclass(eq=False)
+class Losses(Source):
+    """Losses that are already computed, for the very labels that they will be given with."""
+
+    losses: Array
+    vocab_size: int
+
+    @property
+    def main_array(self) -> Array:
+        return self.losses
+
+    def map(self, function: Callable[[Array], Array]) -> "Losses":
+        return Losses(function(self.losses), self.vocab_size)
+
+    def _scores_shape(self, main_shape: tuple[Size, ...]) -> tuple[Size, ...]:
+        return (*main_shape, self.vocab_size)
+
+    def plan(self, dtype: str, *, traced: bool) -> Plan:
+        is_on_host = not backend.is_tensor(self.losses) or backend.device_type(self.losses) == "cpu"
+        return Plan(dtype, tokens_in_numpy=is_on_host and not traced)
+
+    def token_losses(self, plan: Plan, labels: Array, scored: Array) -> SourceLosses:
+        xp = namespace(labels)
+        losses = cast(convert_like(self.losses, labels), plan.dtype)
+        return SourceLosses(xp.where(scored, losses, 0), wrong_kind=xp.zeros_like(scored))
+
+
+compiler.register_dataclass(Scores, array_fields=["scores"], static_fields=["from_logits"])
+compiler.register_dataclass(Losses, array_fields=["losses"], static_fields=["vocab_size"])
+compiler.register_dataclass(
+    Projection, array_fields=["operands"], static_fields=["soft_cap", "transposed", "with_top1"]
+)

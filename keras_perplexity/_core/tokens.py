@@ -1,173 +1,228 @@
-"""From a batch to a loss and a weight for each token: select, compute, finish."""
+"""From a batch to a loss and a weight for each token. Every metric, loss and function comes here.
+
+There are three steps: select the tokens to score, ask the source for their losses, and check the
+values. They are written once, and run in NumPy where that is quicker and otherwise on tensors.
+"""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import (
-    beside,
-    cast,
-    clip,
-    dtype_name,
-    namespace,
-    stack,
-    take,
-    to_numpy,
-)
-from keras_perplexity._core import errors as _faults
-from keras_perplexity._core import inputs as _inputs
-from keras_perplexity._core.inputs import Batch
-from keras_perplexity._core.sources import Computed
-from keras_perplexity._keras import internals as _keras
+from keras_perplexity._backends import Array, autodiff, backend, compiler
+from keras_perplexity._backends.arrays import cast, clip, convert_like, namespace, take, to_numpy
+from keras_perplexity._backends.base import Flagged
+from keras_perplexity._core.errors import BadValueError, Faults, fault_messages
+from keras_perplexity._core.inputs import Batch, to_tensors
+from keras_perplexity._core.labels import to_ids
+from keras_perplexity._core.sources import Plan, Source, SourceLosses
+from keras_perplexity._keras import internals
+
+Summary = TypeVar("Summary")
 
 
 class Options(NamedTuple):
-    mask_token_id: int | tuple[int, ...] | None = None
-    dtype: str = "float32"
-    """The least precision."""
+    masked_ids: tuple[int, ...] = ()
+    """The labels of `mask_token_id`."""
+    min_dtype: str = "float32"
+    """The minimum dtype of the arithmetic. float64 predictions raise it."""
     differentiable: bool = False
 
 
-class Selection(NamedTuple):
-    """What is scored. Arrays in the labels' shape; all NumPy arrays or all tensors."""
-
-    ids: Array
-    """The labels, as int32."""
-    classes: Array
-    """The same, clipped to the vocabulary."""
-    unmasked: Array
-    scored: Array
-    """Unmasked, and not of weight 0."""
-    weights: Array | None
-    sizes: Array | None
-
-
 class Tokens(NamedTuple):
-    """The result. Arrays as in `Selection`."""
+    """The scored batch. Its arrays have the labels' shape, and are all NumPy's or all tensors."""
 
     losses: Array
-    """Nats. 0 where the weight is 0, and NaN at a wrong value in a trace."""
+    """In nats. 0 where the weight is 0, and in a trace NaN at a wrong value."""
     weights: Array
     """The product of the sample weights and all masks."""
     unmasked: Array
     """True where no mask applies, whatever the sample weight."""
-    sizes: Array | None
-    """Each token's entry in `token_bytes`, if that was given."""
-    wrong: Array
-    """Where each of `_faults.causes` applies, stacked on a first axis."""
-    top: Array | None
+    num_bytes: Array | None
+    """Each label's entry in `token_bytes`, if that was given."""
+    is_top1: Array | None
+    """As in `SourceLosses`."""
+    faults: Faults[Array]
+    """Where each kind of wrong value stands."""
+    is_faulty: Array
+    """Where any of them does."""
 
 
-Summary = Callable[..., Any]
+class WeightedLosses(NamedTuple):
+    losses: Array
+    weights: Array
 
 
-def losses_and_weights(tokens: Tokens) -> tuple[Array, Array]:
-    return tokens.losses, tokens.weights
+def losses_and_weights(tokens: Tokens) -> WeightedLosses:
+    """The summary for those who want each token's own figures."""
+    return WeightedLosses(tokens.losses, tokens.weights)
 
 
-def summarize(summary: Summary, options: Options, batch: Batch, *extra: Array) -> Any:
-    """Check a batch's values, score it and return `summary(tokens, *extra)`.
+def score_batch(
+    batch: Batch, options: Options, summarize: Callable[..., Summary], *extra: Array
+) -> Summary:
+    """Score a batch, and return `summarize(tokens, *extra)`.
 
-    `summary` must be a module-level function, as it may be compiled with the scoring.
+    The caller's last step is passed in, so that a backend can compile it with the rest as one
+    program. It is part of that program's key, so it must be a module-level function.
+
+    Raises:
+        BadValueError: For a wrong value at a scored position, unless the call is traced.
     """
     arrays = batch.arrays()
     traced = not all(map(backend.is_concrete, arrays))
-    tracked = options.differentiable and any(map(backend.tracks_gradient, arrays))
-    needs_tensors = traced or tracked or not batch.source.in_numpy
-    moved = _inputs.to_tensors(batch, options.dtype) if needs_tensors else batch
-    dtype = "float64" if dtype_name(moved.source) == "float64" else options.dtype
-    route, on_host = moved.source.plan(dtype, traced)
-    if on_host and not needs_tensors:
-        tokens = _score(options, route, dtype, batch._replace(labels=to_numpy(batch.labels)))
-        if np.count_nonzero(tokens.wrong):
-            _refuse(tokens.wrong, batch)
-        return summary(tokens, *extra)
+    needs_gradient = options.differentiable and any(map(autodiff.tracks_gradient, arrays))
+    if traced or needs_gradient or batch.source.needs_tensors:
+        # The plan depends on the device and the dtype that the predictions have as tensors.
+        tensors = to_tensors(batch, options.min_dtype)
+        plan = _make_plan(tensors.source, options, traced=traced)
+    else:
+        plan = _make_plan(batch.source, options, traced=False)
+        if plan.tokens_in_numpy:
+            return summarize(_score_in_numpy(options, plan, batch), *extra)
+        tensors = to_tensors(batch, options.min_dtype)
 
-    tensors = moved if needs_tensors else _inputs.to_tensors(batch, options.dtype)
     if not options.differentiable:
-        tensors = tensors.map(backend.stop_gradient)
-    static = summary, options, route, dtype
-    result, wrong, any_wrong = backend.as_one_program(_on_tensors, static, tensors, *extra)
-    if backend.is_concrete(any_wrong) and to_numpy(any_wrong):
-        _refuse(wrong, batch)
-    return result
+        tensors = tensors.map(autodiff.stop_gradient)
+    static = (summarize, options, plan)
+    result = compiler.run_as_one_program(_score_and_summarize, static, tensors, *extra)
+    summary, faults = result.value
+    if backend.is_concrete(result.flag) and to_numpy(result.flag):
+        _raise_for_first_fault(faults, batch)
+    return summary
 
 
-def _on_tensors(
-    summary: Summary, options: Options, route: Any, dtype: str, batch: Batch, *extra: Array
-) -> tuple[Any, Array, Array]:
-    tokens = _score(options, route, dtype, batch)
-    return summary(tokens, *extra), tokens.wrong, backend.xp.any(tokens.wrong)
+def _make_plan(source: Source, options: Options, *, traced: bool) -> Plan:
+    dtype = "float64" if source.dtype == "float64" else options.min_dtype
+    return source.plan(dtype, traced=traced)
 
 
-def _score(options: Options, route: Any, dtype: str, batch: Batch) -> Tokens:
-    selection = _select(options, dtype, batch)
-    # On a GPU, whatever comes after this call is queued while the kernel runs.
-    computed = batch.source.losses(route, selection.classes, selection.scored, dtype)
-    return _finish(selection, dtype, computed)
+def _score_in_numpy(options: Options, plan: Plan, batch: Batch) -> Tokens:
+    tokens = _score(options, plan, batch._replace(labels=to_numpy(batch.labels)))
+    if np.count_nonzero(tokens.is_faulty):
+        _raise_for_first_fault(tokens.faults, batch)
+    return tokens
 
 
-def _select(options: Options, dtype: str, batch: Batch) -> Selection:
-    """Work in the kind of array that the labels are. Masks select and never multiply."""
-    ids, full_shape = _inputs.to_ids(batch.labels), batch.source.sizes(backend.shape)
+def _score_and_summarize(
+    summarize: Callable[..., Summary], options: Options, plan: Plan, batch: Batch, *extra: Array
+) -> Flagged:
+    tokens = _score(options, plan, batch)
+    summary = summarize(tokens, *extra)
+    return Flagged(value=(summary, tokens.faults), flag=backend.xp.any(tokens.is_faulty))
+
+
+class _Selection(NamedTuple):
+    """Which tokens are scored. The arrays are like those of `Tokens`."""
+
+    ids: Array
+    """The labels, as int32."""
+    valid_ids: Array
+    """The same, clipped to the vocabulary so that a kernel can index with them."""
+    unmasked: Array
+    scored: Array
+    """Unmasked, and not of weight 0."""
+    weights: Array | None
+    num_bytes: Array | None
+
+
+def _score(options: Options, plan: Plan, batch: Batch) -> Tokens:
+    """Work in the kind of array that the labels are."""
+    selection = _select(options, plan.dtype, batch)
+    # The checks come after the kernel, so that on a GPU they are queued while it runs.
+    source_losses = batch.source.token_losses(plan, selection.valid_ids, selection.scored)
+    return _check_values(selection, source_losses, plan.dtype)
+
+
+def _select(options: Options, dtype: str, batch: Batch) -> _Selection:
+    """Masks are applied with `where`, never as factors: a masked position may hold NaN."""
+    *token_shape, vocab_size = batch.source.runtime_shape
+    ids = to_ids(batch.labels)
     xp = namespace(ids)
-    if xp is not np:
+    if backend.is_tensor(ids):
         message = "`y_true` must have one id for each row of `y_pred`."
-        ids = backend.require_shape(ids, full_shape[:-1], message)
-    shape, classes = backend.shape(ids), clip(ids, 0, full_shape[-1] - 1)
+        ids = backend.require_shape(ids, tuple(token_shape), message)
+    shape = backend.shape(ids)
+    valid_ids = clip(ids, 0, vocab_size - 1)
 
     if batch.mask is None:
         unmasked = xp.ones_like(ids, dtype=xp.bool)
     else:
-        unmasked = xp.broadcast_to(cast(beside(batch.mask, ids), "bool"), shape)
-    masked = options.mask_token_id
-    for i in (masked,) if isinstance(masked, int) else masked or ():
-        unmasked = unmasked & (ids != i)
-    sizes = None
+        keras_mask = cast(convert_like(batch.mask, ids), "bool")
+        unmasked = xp.broadcast_to(keras_mask, shape)
+    for masked_id in options.masked_ids:
+        unmasked = unmasked & (ids != masked_id)
+
+    num_bytes = None
     if batch.token_bytes is not None:
-        sizes = take(beside(batch.token_bytes, ids), classes)
-        unmasked = unmasked & ((sizes > 0) | (classes != ids))
-    if batch.weights is None:
-        return Selection(ids, classes, unmasked, unmasked, None, sizes)
-    weights = cast(cast(beside(batch.weights, ids), options.dtype), dtype)
-    weights = xp.where(unmasked, xp.broadcast_to(weights, shape), 0)
-    return Selection(ids, classes, unmasked, weights != 0, weights, sizes)
+        num_bytes = take(convert_like(batch.token_bytes, ids), valid_ids)
+        # A token without bytes is masked. A bad label is not, so that it is reported.
+        unmasked = unmasked & ((num_bytes > 0) | (valid_ids != ids))
+
+    scored = unmasked
+    weights = None
+    if batch.weights is not None:
+        # Weights are rounded to the minimum dtype first, as `to_tensors` does.
+        weights = cast(convert_like(batch.weights, ids), options.min_dtype)
+        weights = xp.broadcast_to(cast(weights, dtype), shape)
+        weights = xp.where(unmasked, weights, 0)
+        scored = weights != 0
+    return _Selection(ids, valid_ids, unmasked, scored, weights, num_bytes)
 
 
-def _finish(selection: Selection, dtype: str, computed: Computed) -> Tokens:
-    losses, wrong_kind, top = computed
-    ids, classes, unmasked, scored, weights, sizes = selection
-    xp = namespace(ids)
-    bad_label = scored & (classes != ids)
+def _check_values(selection: _Selection, source_losses: SourceLosses, dtype: str) -> Tokens:
+    xp = namespace(selection.ids)
+    bad_label = selection.scored & (selection.valid_ids != selection.ids)
+    is_faulty = bad_label | source_losses.wrong_kind
+    weights = selection.weights
     if weights is None:
-        weights, bad_weight = cast(scored, dtype), scored & False
+        weights = cast(selection.scored, dtype)
+        bad_weight = xp.zeros_like(selection.scored)
     else:
-        bad_weight = ~((weights >= 0) & (weights < math.inf))
-    if not backend.is_concrete(losses):  # Nothing can raise in a trace.
-        losses = xp.where(bad_label | bad_weight | wrong_kind, math.nan, losses)
+        bad_weight = ~((weights >= 0) & (weights < math.inf))  # NaN fails both comparisons.
+        is_faulty = is_faulty | bad_weight
+
+    losses = source_losses.losses
+    if not backend.is_concrete(losses):
+        # Nothing can raise in a trace, so a wrong value makes the figure NaN.
+        losses = xp.where(is_faulty, math.nan, losses)
         weights = xp.where(bad_weight, 1, weights)
-    wrong = stack([bad_label, bad_weight, wrong_kind])
-    return Tokens(losses, weights, unmasked, sizes, wrong, top)
+    return Tokens(
+        losses=losses,
+        weights=weights,
+        unmasked=selection.unmasked,
+        num_bytes=selection.num_bytes,
+        is_top1=source_losses.is_top1,
+        faults=Faults(bad_label, bad_weight, source_losses.wrong_kind),
+        is_faulty=is_faulty,
+    )
 
 
-def _refuse(wrong: Array, batch: Batch) -> None:
-    """Raise for the first wrong value."""
-    if _keras.is_building():
+def _raise_for_first_fault(faults: Faults[Array], batch: Batch) -> None:
+    if internals.is_building():
         return
-    row, *place = np.argwhere(to_numpy(wrong))[0].tolist()
-    position = tuple(place)
-    argument, cause = list(_faults.causes(batch.source.from_logits).items())[row]
-    if argument == "y_pred":
-        scores = take(batch.source.arrays[0][None], *map(np.array, (0, *position)))
-        value = f"a row from {to_numpy(scores).min()!s} to {to_numpy(scores).max()!s}"
+    messages = fault_messages(from_logits=batch.source.from_logits)
+    bad_label, bad_weight, wrong_kind = (np.asarray(to_numpy(flags)) for flags in faults)
+    if bad_label.any():
+        message = messages.bad_label
+        position = _first_position(bad_label)
+        received = str(to_numpy(batch.labels)[position])
+    elif bad_weight.any():
+        message = messages.bad_weight
+        position = _first_position(bad_weight)
+        received = str(np.broadcast_to(to_numpy(batch.weights), bad_weight.shape)[position])
     else:
-        values = to_numpy(batch.labels if argument == "y_true" else batch.weights)
-        value = str(np.broadcast_to(values, tuple(wrong.shape[1:]))[position])
-    raise _faults.BadValueError(
-        f"{cause} Received: {value} at position {position}, with `y_pred` of shape "
+        message = messages.wrong_kind
+        position = _first_position(wrong_kind)
+        row = to_numpy(batch.source.main_array[position])
+        received = f"a row from {row.min()!s} to {row.max()!s}"
+    raise BadValueError(
+        f"{message} Received: {received} at position {position}, with `y_pred` of shape "
         f"{batch.source.shape}.",
         position,
     )
+
+
+def _first_position(flags: np.ndarray) -> tuple[int, ...]:
+    return tuple(np.argwhere(flags)[0].tolist())

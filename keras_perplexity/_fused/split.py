@@ -1,11 +1,13 @@
 """Splits a Keras language model into its body and its output layer, or says why it cannot."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 
 from keras_perplexity._backends import Array
-from keras_perplexity._keras import internals as _keras
+from keras_perplexity._fused.contract import Operands
+from keras_perplexity._keras import graph, masks
 from keras_perplexity.lazy_logits import LazyLogits
 
 
@@ -13,26 +15,31 @@ class CannotSplitError(ValueError):
     """Its message gives the reason and the way round."""
 
 
-def refusal(kind: type, reason: str, way_round: str) -> CannotSplitError:
-    return CannotSplitError(f"Cannot split {kind.__name__} exactly: {reason}. {way_round}")
+def refusal(model_class: type, reason: str, way_round: str) -> CannotSplitError:
+    return CannotSplitError(f"Cannot split {model_class.__name__} exactly: {reason}. {way_round}")
 
 
-_BY_HAND = (
+_USE_LAZY_LOGITS = (
     "Build a functional model that ends in a `Dense` or a reversed `ReversibleEmbedding`, or "
     "pass `LazyLogits` to the loss and the metrics yourself."
 )
-_PLAIN = "Use the model itself, with `TokenCrossentropy`."
+_USE_PLAIN_MODEL = "Use the model itself, with `TokenCrossentropy`."
 
 
-class _InDtype(keras.layers.Layer):
-    """Calls a function under a dtype of its own. Keras casts variables to the innermost."""
+class _ReadOperands(keras.layers.Layer):
+    """Reads the head's variables as the head itself would.
+
+    Under mixed precision, Keras casts a variable to the dtype of the layer that is being called.
+    So the variables are read inside a layer that has the head's dtype.
+    """
 
     def __init__(self, dtype: str) -> None:
         super().__init__(name="head_weights", dtype=dtype)
         self.built = True
+        self.supports_masking = True
 
-    def call(self, hidden: Array, read: Any) -> list[Array]:
-        return [keras.ops.cast(x, self.compute_dtype) for x in (hidden, *read())]
+    def call(self, hidden: Array, read_variables: Callable[[], list[Array]]) -> list[Array]:
+        return [keras.ops.cast(x, self.compute_dtype) for x in (hidden, *read_variables())]
 
 
 class Split:
@@ -44,14 +51,12 @@ class Split:
     """
 
     def __init__(self, model: keras.Model) -> None:
-        self._kind, self._keeps_mask = type(model), True
-        self._soft_cap: float | None = None
+        self._model_class = type(model)
+        self._outer_soft_cap: float | None = None
         self.body = self._cut(model)
         self._is_dense = isinstance(self.head, keras.layers.Dense)
-        self._keeps_mask &= self._is_dense
         dtype = getattr(self.head, "reverse_dtype", None) or self.head.compute_dtype
-        self._cast = _InDtype(dtype)
-        self._cast.supports_masking = True
+        self._reader = _ReadOperands(dtype)
 
     @property
     def vocabulary_size(self) -> int:
@@ -62,86 +67,110 @@ class Split:
         return self.body.call(inputs, training=training)
 
     def logits(self, hidden: Array) -> LazyLogits:
-        self._check_head()  # The model may have been quantized since.
-        head, mask = self.head, _keras.mask_of(hidden) if self._keeps_mask else None
-        tied = not self._is_dense and head.tie_weights
+        self._check_head()  # The model may have been quantized since it was split.
+        # The model's own output has a mask only if a `Dense` is the very last step.
+        keeps_mask = self._is_dense and self._outer_soft_cap is None
+        mask = masks.mask_of(hidden) if keeps_mask else None
+        # The product with 1 is a new tensor, so it has no mask but the one attached here.
+        operands = self._read_operands(hidden * 1)
+        hidden = operands.hidden if mask is None else masks.attach_mask(operands.hidden, mask)
+        soft_cap = self._outer_soft_cap or getattr(self.head, "logit_soft_cap", None)
+        is_tied = not self._is_dense and self.head.tie_weights
+        return LazyLogits(hidden, operands.weight, operands.bias, soft_cap, transposed=is_tied)
 
-        def read() -> list[Array]:
+    def _read_operands(self, hidden: Array) -> Operands:
+        head = self.head
+
+        def read_variables() -> list[Array]:
             if self._is_dense:
                 return [head.kernel, head.bias] if head.use_bias else [head.kernel]
-            return [head.embeddings if tied else head.reverse_embeddings]
+            return [head.embeddings if head.tie_weights else head.reverse_embeddings]
 
-        # The product with 1 is a new tensor, so it has no mask but the one attached here.
-        hidden, kernel, *bias = self._cast(hidden * 1, read=read)
-        hidden = hidden if mask is None else _keras.attach_mask(hidden, mask)
-        cap = self._soft_cap or getattr(head, "logit_soft_cap", None)
-        return LazyLogits(hidden, kernel, bias[0] if bias else None, cap, tied)
+        hidden, weight, *bias = self._reader(hidden, read_variables=read_variables)
+        return Operands(hidden, weight, bias[0] if bias else None)
 
     def _cut(self, model: keras.Model) -> keras.Model:
         """Walk back from the output, and return the model that ends before the head."""
-        if not _keras.is_graph(model):
-            raise refusal(self._kind, f"`{model.name}` has its own `call`", _BY_HAND)
+        if not graph.is_graph(model):
+            raise self._refusal(f"`{model.name}` has its own `call`", _USE_LAZY_LOGITS)
         if len(model.outputs) != 1:
-            raise refusal(self._kind, "it has several outputs", _BY_HAND)
+            raise self._refusal("it has several outputs", _USE_LAZY_LOGITS)
         self._check_regularizer(model)
-        output = self._before_soft_cap(self._before_identities(model.outputs[0]))
-        last, args, kwargs = _keras.origin(output)
+        output = self._skip_identities(model.outputs[0])
+        capped = _match_soft_cap(output)
+        if capped is not None and self._outer_soft_cap is None:
+            self._outer_soft_cap = capped.soft_cap
+            output = capped.logits
+
+        node = graph.node_of(output)
+        last = node.operation
         if isinstance(last, keras.Model):
-            return keras.Model(_keras.graph_inputs(model), self._cut(last)(*args, **kwargs))
-        reverse = kwargs.get("reverse", args[1:] == (True,))
-        name = getattr(type(last).call, "__qualname__", "")
-        if name != "Dense.call" and not (name == "ReversibleEmbedding.call" and reverse):
+            hidden = self._cut(last)(*node.args, **node.kwargs)
+        elif graph.is_dense(node) or graph.is_reversed_embedding(node):
+            self.head = last
+            self._check_head()
+            hidden = node.first_input
+        else:
             reason = f"it ends in `{last.name}`, of class {type(last).__name__}"
-            raise refusal(self._kind, reason, _BY_HAND)
-        self.head = last
-        self._check_head()
-        return keras.Model(_keras.graph_inputs(model), args[0] if args else kwargs["inputs"])
+            raise self._refusal(reason, _USE_LAZY_LOGITS)
+        return keras.Model(graph.graph_inputs(model), hidden)
 
-    def _before_identities(self, output: Any) -> Any:
+    def _skip_identities(self, output: keras.KerasTensor) -> keras.KerasTensor:
         """Skip layers that only name the output or change its dtype."""
-        last, args, _ = _keras.origin(output)
-        linear = type(last) is keras.layers.Activation and _is_linear(last)
-        if not (args and (linear or type(last) is keras.layers.Identity)):
+        node = graph.node_of(output)
+        layer = node.operation
+        is_linear_activation = type(layer) is keras.layers.Activation and _is_linear(layer)
+        if not node.args or not (is_linear_activation or type(layer) is keras.layers.Identity):
             return output
-        self._check_regularizer(last)
-        return self._before_identities(args[0])
-
-    def _before_soft_cap(self, output: Any) -> Any:
-        """Skip `tanh(x / cap) * cap`."""
-        x, constants = output, []
-        for names in (["Multiply"], ["Tanh"], ["Divide", "TrueDivide"]):
-            last, args, _ = _keras.origin(x)
-            tensors = [a for a in args if isinstance(a, keras.KerasTensor)]
-            if (
-                isinstance(last, keras.Layer)
-                or type(last).__name__ not in names
-                or len(tensors) != 1
-            ):
-                return output
-            x = tensors[0]
-            constants += [a for a in args if isinstance(a, int | float)]
-        if self._soft_cap or args[0] is not x or len(constants) != 2 or len(set(constants)) != 1:
-            return output
-        self._soft_cap, self._keeps_mask = abs(constants[0]), False
-        return x
+        self._check_regularizer(layer)
+        return self._skip_identities(node.first_input)
 
     def _check_head(self) -> None:
         head = self.head
         self._check_regularizer(head)
         if isinstance(head, keras.layers.Dense) and not _is_linear(head):
-            reason = f"`{head.name}` has an activation"
-            raise refusal(self._kind, reason, "Remove it, so that it gives logits.")
+            way_round = "Remove it, so that it gives logits."
+            raise self._refusal(f"`{head.name}` has an activation", way_round)
         if head.quantization_mode is not None:
-            reason = f"`{head.name}` is quantized"
-            raise refusal(self._kind, reason, f"Leave that layer in floats. Or: {_PLAIN}")
-        if self._soft_cap and getattr(head, "logit_soft_cap", None):
-            raise refusal(self._kind, "it caps its logits twice", _PLAIN)
+            way_round = f"Leave that layer in floats. Or: {_USE_PLAIN_MODEL}"
+            raise self._refusal(f"`{head.name}` is quantized", way_round)
+        if self._outer_soft_cap and getattr(head, "logit_soft_cap", None):
+            raise self._refusal("it caps its logits twice", _USE_PLAIN_MODEL)
 
     def _check_regularizer(self, layer: keras.Layer) -> None:
         if layer.activity_regularizer is not None:
             reason = f"the activity regularizer of `{layer.name}` needs the logits"
-            raise refusal(self._kind, reason, _PLAIN)
+            raise self._refusal(reason, _USE_PLAIN_MODEL)
+
+    def _refusal(self, reason: str, way_round: str) -> CannotSplitError:
+        return refusal(self._model_class, reason, way_round)
 
 
-def _is_linear(layer: Any) -> bool:
+def _is_linear(layer: keras.Layer) -> bool:
     return layer.activation in (None, keras.activations.linear)
+
+
+class _Capped(NamedTuple):
+    logits: keras.KerasTensor
+    soft_cap: float
+
+
+def _match_soft_cap(output: keras.KerasTensor) -> _Capped | None:
+    """Match `tanh(logits / soft_cap) * soft_cap`, with the product in either order."""
+    product = graph.node_of(output)
+    if not graph.is_multiply(product):
+        return None
+    tensors = [x for x in product.args if isinstance(x, keras.KerasTensor)]
+    factors = [x for x in product.args if isinstance(x, int | float)]
+    if len(tensors) != 1 or len(factors) != 1:
+        return None
+    tanh = graph.node_of(tensors[0])
+    if not graph.is_tanh(tanh) or not tanh.args:
+        return None
+    quotient = graph.node_of(tanh.first_input)
+    if not graph.is_divide(quotient) or len(quotient.args) != 2:
+        return None
+    logits, divisor = quotient.args
+    if not isinstance(divisor, int | float) or divisor != factors[0]:
+        return None
+    return _Capped(logits, abs(divisor))

@@ -1,135 +1,181 @@
-"""A loop over cache-sized blocks in one reused buffer, for NumPy and eager torch."""
+"""The kernel for NumPy and eager torch: a loop over cache-sized blocks of rows.
+
+A whole-array `exp` would write a copy of the logits to memory. Each block goes through one
+reused buffer instead, which stays in the cache.
+"""
 
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends import Array
 from keras_perplexity._backends.arrays import (
-    beside,
     cast,
+    convert_like,
     dtype_name,
+    exp_in_place,
     has_dense_rows,
-    pick,
+    take_along_last_axis,
     to_numpy,
 )
-from keras_perplexity._kernels.formula import LOWEST, OVERFLOW
-from keras_perplexity._kernels.threads import share
+from keras_perplexity._kernels.contract import LOWEST, OVERFLOW, GradientFactors, Rows, RowSums
+from keras_perplexity._kernels.threads import run_on_threads
 
-Index = tuple[Any, ...]
+Index: TypeAlias = tuple[Any, ...]
+"""Selects some rows, from the scores or from any array of the labels' shape."""
 
-# NumPy's block fits one core's cache. torch spreads each operation over the cores itself.
-_NUMPY_BLOCK, _BUFFER_VALUES = 2**18, 2**22  # The latter for all threads together.
+# Sizes are numbers of scores. NumPy's block fits the cache of one core. torch spreads each
+# operation over the cores itself, so its one block is as large as all of NumPy's buffers.
+_NUMPY_BLOCK_SIZE = 2**18
+_ALL_BUFFERS_SIZE = 2**22
+_GATHERED_BLOCK_SIZE = 2**21  # A block of gathered rows is a copy, so it is kept smaller.
 
 
-def row_sums(
-    scores: Array,
-    labels: Array,
-    scored: Array,
-    from_logits: bool,
-    dtype: str,
-    first_pass: Callable[[Array, Array, np.ndarray, bool], Array] | None = None,
-) -> Array:
-    """The kernel. `first_pass` is a faster way to the totals of the scored rows."""
-    library, scored = _library(scores), to_numpy(scored)
-    sums = library.zeros((3, *labels.shape), dtype=getattr(library, dtype), device=scores.device)
-    sums[:2] = pick(scores, labels)
-    shift, total = sums[1], sums[2]
-    shift[shift == -math.inf] = LOWEST[dtype]  # As in `formula.shift_by_target`.
+class _Block(NamedTuple):
+    rows: Index
+    scores: Array
+    """The selected rows, contiguous and in the dtype of the arithmetic."""
+    buffer: Array
+    """Scratch memory of the same shape. It may be the memory of `scores`."""
 
-    def probability_sum(index: Index, block: Array, _: Array) -> None:
-        total[index] = library.where(library.amin(block, -1) < 0, -math.inf, block.sum(-1))
 
-    def exp_sum(index: Index, block: Array, buffer: Array) -> None:
-        total[index] = _exp(block, shift[index], buffer).sum(-1)
+def row_sums(rows: Rows) -> RowSums:
+    sums = start_sums(rows)
 
-    def second_pass(index: Index, block: Array, buffer: Array) -> None:
-        shift[index] = library.amax(block, -1)
-        exp_sum(index, block, buffer)
+    def sum_probabilities(block: _Block) -> None:
+        library = _library(block.scores)
+        has_negative = library.amin(block.scores, -1) < 0
+        sums.total[block.rows] = library.where(has_negative, -math.inf, block.scores.sum(-1))
 
-    if first_pass:
-        total[scored] = first_pass(scores, shift, scored, from_logits)
+    def sum_exponentials(block: _Block) -> None:
+        sums.total[block.rows] = _shifted_exp(block, sums.shift).sum(-1)
+
+    if rows.from_logits:
+        _for_each_block(sum_exponentials, rows, selected=rows.scored)
+        redo_overflowed_rows(rows, sums)
     else:
-        _sweep(exp_sum if from_logits else probability_sum, scores, scored, dtype)
-    if from_logits and library.count_nonzero(overflowed := total > OVERFLOW):
-        _sweep(second_pass, scores, to_numpy(overflowed) & scored, dtype)
+        _for_each_block(sum_probabilities, rows, selected=rows.scored)
     return sums
 
 
-def gradient(scores: Array, labels: Array, scored: Array, factors: Any, _: bool) -> Array:
-    """For logits."""
-    library, device = _library(scores), scores.device
-    result = library.empty(scores.shape, dtype=scores.dtype, device=device)
-    of_label, shift, of_term = (beside(x, scores) for x in factors)
+def start_sums(rows: Rows) -> RowSums:
+    """Return sums that shift by the label's score, and whose totals are yet to be filled in."""
+    library = _library(rows.scores)
+    label_score = cast(take_along_last_axis(rows.scores, rows.labels), rows.dtype)
+    shift = library.where(label_score == -math.inf, LOWEST[rows.dtype], label_score)
+    return RowSums(label_score, shift, total=library.zeros_like(label_score))
 
-    def visit(index: Index, block: Array, buffer: Array) -> None:
-        part = _exp(block, shift[index], buffer)
-        part *= of_term[index][..., None]
-        rows = part.reshape(-1, part.shape[-1])
-        places = library.arange(len(rows), device=device), labels[index].reshape(-1)
-        rows[places] += of_label[index].reshape(-1)
-        result[index] = cast(part, dtype_name(result))
 
-    _sweep(visit, scores, to_numpy(scored), dtype_name(shift))
-    result[library.where(~scored)] = 0
+def redo_overflowed_rows(rows: Rows, sums: RowSums) -> None:
+    """Where a total of logits is too large, shift by the row's maximum. This changes `sums`."""
+    library = _library(rows.scores)
+
+    def shift_by_maximum(block: _Block) -> None:
+        sums.shift[block.rows] = library.amax(block.scores, -1)
+        sums.total[block.rows] = _shifted_exp(block, sums.shift).sum(-1)
+
+    overflowed = sums.total > OVERFLOW
+    if library.count_nonzero(overflowed):
+        _for_each_block(shift_by_maximum, rows, selected=overflowed & rows.scored)
+
+
+def gradient(rows: Rows, factors: GradientFactors) -> Array:
+    """The gradient for logits, in their own dtype."""
+    library = _library(rows.scores)
+    device = rows.scores.device
+    result = library.empty(rows.scores.shape, dtype=rows.scores.dtype, device=device)
+    scale = convert_like(factors.scale, rows.scores)
+    shift = convert_like(factors.shift, rows.scores)
+    label_term = convert_like(factors.label_term, rows.scores)
+
+    def write_gradient(block: _Block) -> None:
+        block_grad = _shifted_exp(block, shift)
+        block_grad *= scale[block.rows][..., None]
+        as_matrix = block_grad.reshape(-1, block_grad.shape[-1])
+        every_row = library.arange(len(as_matrix), device=device)
+        labels = rows.labels[block.rows].reshape(-1)
+        as_matrix[every_row, labels] += label_term[block.rows].reshape(-1)
+        result[block.rows] = cast(block_grad, dtype_name(result))
+
+    _for_each_block(write_gradient, rows, selected=rows.scored)
+    unscored_positions = library.where(~rows.scored)
+    result[unscored_positions] = 0
     return result
 
 
-def cut(shape: tuple[int, ...], size: int) -> Iterator[Index]:
-    """Yield indices of views of whole rows, each of at most `size` values or one row."""
-    inner = math.prod(shape[1:])
-    if len(shape) > 2 and inner > size:
-        for i in range(shape[0]):
-            yield from ((i, *index) for index in cut(shape[1:], size))
-    elif inner:
-        step = max(1, size // inner)
-        yield from ((slice(start, start + step),) for start in range(0, shape[0], step))
+def slice_rows(shape: tuple[int, ...], block_size: int) -> Iterator[Index]:
+    """Cut an array into views of whole rows, each of at most `block_size` values or of one row."""
+    length, *inner_shape = shape
+    inner_size = math.prod(inner_shape)
+    if inner_size == 0:
+        return
+    if len(inner_shape) > 1 and inner_size > block_size:
+        for position in range(length):
+            for inner_index in slice_rows(tuple(inner_shape), block_size):
+                yield (position, *inner_index)
+        return
+    step = max(1, block_size // inner_size)
+    for start in range(0, length, step):
+        yield (slice(start, start + step),)
 
 
-def _cover(scored: np.ndarray, width: int, size: int) -> list[Index]:
-    """Cover the scored rows: by views, or by picking them out if they are few."""
-    count = int(np.count_nonzero(scored))
-    if scored.size * width <= size:
-        return [(...,)] if count else []
-    if 2 * count > scored.size:
-        return list(cut((*scored.shape, width), size))
-    positions, size = np.nonzero(scored), min(size, 2**21)  # Each block is then a copy.
-    return [tuple(axis[part] for axis in positions) for (part,) in cut((count, width), size)]
+def _plan_blocks(selected: np.ndarray, vocab_size: int, block_size: int) -> list[Index]:
+    """Return blocks that cover the selected rows, and perhaps others."""
+    num_selected = int(np.count_nonzero(selected))
+    if num_selected == 0:
+        return []
+    if selected.size * vocab_size <= block_size:
+        return [(...,)]
+    # A view costs nothing, but holds unselected rows too. Gathering rows pays if they are few.
+    if num_selected > selected.size / 2:
+        return list(slice_rows((*selected.shape, vocab_size), block_size))
+    coordinates = np.nonzero(selected)
+    parts = slice_rows((num_selected, vocab_size), min(block_size, _GATHERED_BLOCK_SIZE))
+    return [tuple(along_axis[part] for along_axis in coordinates) for part in parts]
 
 
-def _sweep(visit: Callable[..., None], scores: Array, scored: np.ndarray, dtype: str) -> None:
-    """Call `visit(index, block, buffer)` on blocks of `dtype` whose rows are dense."""
-    library, width = _library(scores), scores.shape[-1]
-    size = _NUMPY_BLOCK if library is np else _BUFFER_VALUES
-    capacity = min(max(size, width), scored.size * width)
+def _for_each_block(visit: Callable[[_Block], None], rows: Rows, selected: Array) -> None:
+    """Call `visit` on blocks that cover the selected rows. NumPy's run on several threads."""
+    scores = rows.scores
+    selected = to_numpy(selected)
+    vocab_size = scores.shape[-1]
+    is_numpy = isinstance(scores, np.ndarray)
+    block_size = _NUMPY_BLOCK_SIZE if is_numpy else _ALL_BUFFERS_SIZE
+    buffer_size = min(max(block_size, vocab_size), selected.size * vocab_size)
     # Along a strided axis NumPy adds term by term, which loses small terms after a large one.
-    must_copy = dtype_name(scores) != dtype or not has_dense_rows(scores)
+    must_copy = dtype_name(scores) != rows.dtype or not has_dense_rows(scores)
 
-    def work(indices: Iterator[Index]) -> None:
-        if str(scores.device) == "cpu":  # NumPy asks for huge pages, which are far fewer to map.
-            memory = beside(np.empty(capacity, dtype), scores)
-        else:
-            memory = scores.new_empty(capacity, dtype=getattr(library, dtype))
+    def visit_blocks(indices: Iterator[Index]) -> None:
+        memory = _allocate(buffer_size, rows.dtype, like=scores)
         for index in indices:
-            block = scores[index]
-            buffer = memory[: math.prod(block.shape)].reshape(block.shape)
+            block_scores = scores[index]
+            buffer = memory[: math.prod(block_scores.shape)].reshape(block_scores.shape)
             if must_copy:
-                buffer[...] = block
-            visit(index, buffer if must_copy else block, buffer)
+                buffer[...] = block_scores
+                block_scores = buffer
+            visit(_Block(index, block_scores, buffer))
 
-    threads = _BUFFER_VALUES // max(capacity, 1) if library is np else 1
-    share(work, _cover(scored, width, size), threads)
+    max_threads = _ALL_BUFFERS_SIZE // max(buffer_size, 1) if is_numpy else 1
+    run_on_threads(visit_blocks, _plan_blocks(selected, vocab_size, block_size), max_threads)
 
 
-def _exp(block: Array, shift: Array, out: Array) -> Array:
-    shifted = _library(block).subtract(block, shift[..., None], out=out)
-    return (
-        np.exp(shifted, out=out) if isinstance(out, np.ndarray) else backend.exp_in_place(shifted)
-    )
+def _allocate(size: int, dtype: str, like: Array) -> Array:
+    if str(like.device) == "cpu":
+        # NumPy asks the system for huge pages, which are far quicker to map than torch's.
+        return convert_like(np.empty(size, dtype), like)
+    return like.new_empty(size, dtype=getattr(_library(like), dtype))
+
+
+def _shifted_exp(block: _Block, shift: Array) -> Array:
+    """Compute `exp(scores - shift)` into the block's buffer."""
+    library = _library(block.scores)
+    shifted = library.subtract(block.scores, shift[block.rows][..., None], out=block.buffer)
+    return exp_in_place(shifted)
 
 
 def _library(x: Array) -> Any:
+    """Return `numpy` or `torch`, whose functions are alike as far as this module uses them."""
     return np if isinstance(x, np.ndarray) else sys.modules["torch"]

@@ -1,73 +1,87 @@
-"""Kernels as expressions over tensors, for a compiler to fuse."""
+"""Kernels written as plain expressions over tensors, for a compiler to fuse."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
-from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import dtype_name
+from keras_perplexity._backends import Array, backend, compiler
+from keras_perplexity._backends.arrays import dtype_name, stack, unstack
+from keras_perplexity._kernels.contract import LOWEST, OVERFLOW, GradientFactors, Rows, RowSums
 
 xp = backend.xp
 
-OVERFLOW = 1e26
-"""A total past this (a loss of 60) is redone, long before a float32 sum would overflow."""
 
-LOWEST = {name: float(np.finfo(name).min) for name in ("float32", "float64")}
+def one_pass(rows: Rows) -> RowSums:
+    """The kernel for XLA, which makes one reduction of it."""
+
+    def read_scores() -> Array:
+        return backend.cast(rows.scores, rows.dtype)
+
+    label_score = backend.take_along_last_axis(rows.scores, rows.labels)
+    label_score = backend.cast(label_score, rows.dtype)
+    return shift_by_label(read_scores, label_score, rows.scored, from_logits=rows.from_logits)
 
 
-def one_pass(scores: Array, labels: Array, scored: Array, from_logits: bool, dtype: str) -> Array:
-    """For XLA."""
-    target = backend.cast(backend.pick(scores, labels), dtype)
-    return shift_by_target(lambda: backend.cast(scores, dtype), target, scored, from_logits)
+def shift_by_label(
+    read_scores: Callable[[], Array], label_score: Array, scored: Array, *, from_logits: bool
+) -> RowSums:
+    """Shift by the label's score, and start again with the maximum if a scored row overflows.
 
-
-def shift_by_target(
-    read: Callable[[], Array], target: Array, scored: Array, from_logits: bool
-) -> Array:
-    """Shift by the target, and start again with the maximum if a scored row overflows.
-
-    Scores that two branches share would be stored, widened. So each calls `read` for itself.
+    XLA stores a tensor that two branches share, which here would be the scores in float32. So
+    each branch calls `read_scores` for itself.
     """
 
-    def reduce(shift: Array) -> Array:
-        total = xp.sum(terms(read(), shift[..., None], from_logits), axis=-1)
-        return xp.stack([target, shift, total])
+    def sums_with(shift: Array) -> RowSums:
+        row_terms = terms(read_scores(), shift[..., None], from_logits=from_logits)
+        return RowSums(label_score, shift, total=xp.sum(row_terms, axis=-1))
 
-    # A target of -inf must overflow, not give the NaN of `-inf - -inf`.
-    lowest = LOWEST[dtype_name(target)]
-    sums = reduce(xp.where(target < lowest, lowest, target))
+    lowest = LOWEST[dtype_name(label_score)]
+    sums = sums_with(xp.where(label_score < lowest, lowest, label_score))
     if not from_logits:
         return sums
-    overflowed = xp.any(scored & (sums[2] > OVERFLOW))
-    return backend.cond(overflowed, lambda: reduce(xp.amax(read(), axis=-1)), lambda: sums)
+    any_overflowed = xp.any(scored & (sums.total > OVERFLOW))
+    stacked = backend.cond(
+        any_overflowed,
+        if_true=lambda: stack(sums_with(xp.amax(read_scores(), axis=-1))),
+        if_false=lambda: stack(sums),
+    )
+    return RowSums(*unstack(stacked))
 
 
-def two_passes(scores: Array, labels: Array, scored: Array, from_logits: bool, dtype: str) -> Array:
-    """Shift by the maximum. For torch's compiler, which on a GPU turns this into one pass."""
-    scores = backend.cast(scores, dtype)
-    target = backend.pick(scores, labels)
-    shift = scores.amax(-1, keepdim=True) if from_logits else target[..., None]
-    addends = terms(scores, shift, from_logits)
-    if scores.is_cpu:  # There its float32 sum would drop small terms after a large one.
-        addends = backend.cast(addends, "float64")
-    total = backend.cast(addends.sum(-1, keepdim=True), dtype)
-    return xp.stack([target, shift[..., 0], total[..., 0]])
+def two_passes(rows: Rows) -> RowSums:
+    """The kernel for torch's compiler. It shifts by the maximum, in one pass on a GPU."""
+    scores = backend.cast(rows.scores, rows.dtype)
+    label_score = backend.take_along_last_axis(scores, rows.labels)
+    shift = scores.amax(-1, keepdim=True) if rows.from_logits else label_score[..., None]
+    row_terms = terms(scores, shift, from_logits=rows.from_logits)
+    if scores.is_cpu:  # There a float32 sum would drop small terms after a large one.
+        row_terms = backend.cast(row_terms, "float64")
+    total = backend.cast(row_terms.sum(-1, keepdim=True), rows.dtype)
+    return RowSums(label_score, shift[..., 0], total[..., 0])
 
 
-def terms(scores: Array, shift: Array, from_logits: bool) -> Array:
-    """What a row's total adds up."""
-    return xp.exp(scores - shift) if from_logits else xp.where(scores < 0, -math.inf, scores)
-
-
-def gradient(scores: Array, labels: Array, scored: Array, factors: Any, from_logits: bool) -> Array:
-    """The only gradient that can itself be differentiated. It has the dtype of `factors`."""
-    # torch's compiler would write the steps for each row into the expression for each logit,
-    # find that too long to fuse, and store the gradient twice.
-    of_label, shift, result = (backend.stored(x)[..., None] for x in factors)
+def terms(scores: Array, shift: Array, *, from_logits: bool) -> Array:
+    """Return what `RowSums.total` adds up."""
     if from_logits:
-        shifted = backend.cast(scores, dtype_name(shift)) - shift
-        result = result * xp.exp(xp.where(scored[..., None], shifted, -math.inf))
-    classes = backend.arange(backend.shape(scores)[-1], scores)[(None,) * len(labels.shape)]
-    return result + xp.where(classes == labels[..., None], of_label, 0)
+        return xp.exp(scores - shift)
+    return xp.where(scores < 0, -math.inf, scores)
+
+
+def gradient(rows: Rows, factors: GradientFactors) -> Array:
+    """The only gradient that serves probabilities, or can itself be differentiated."""
+    # torch's compiler would inline the steps for each row into the expression for each logit.
+    # It would then find that too long to fuse, and store the gradient twice.
+    scale = compiler.materialize(factors.scale)[..., None]
+    shift = compiler.materialize(factors.shift)[..., None]
+    label_term = compiler.materialize(factors.label_term)[..., None]
+
+    result = scale
+    if rows.from_logits:
+        shifted = backend.cast(rows.scores, rows.dtype) - shift
+        shifted = xp.where(rows.scored[..., None], shifted, -math.inf)
+        result = scale * xp.exp(shifted)
+    vocab_size = backend.shape(rows.scores)[-1]
+    classes = backend.arange(vocab_size, like=rows.scores)
+    # JAX can be set to refuse broadcasts between ranks, so the tokens' axes are added here.
+    new_axes = (None,) * len(rows.labels.shape)
+    is_label = classes[new_axes] == rows.labels[..., None]
+    return result + xp.where(is_label, label_term, 0)

@@ -1,240 +1,292 @@
-"""Which kernel runs: plain facts go in, and the first route that fits comes out."""
+"""Which kernel serves which input, and how it is called.
 
-import contextlib
-import importlib.util
-import logging
-import math
-import pkgutil
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+A table is read from the top, and the first route that fits is taken. It lists the routes that run
+in NumPy, then those of the active backend. Each condition stands below the tables, with its reason.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import beside, dtype_name, has_dense_rows, to_numpy
-from keras_perplexity._core.errors import warn
-
-
-class Facts(NamedTuple):
-    framework: str  # That of the scores: "numpy", "jax", "tensorflow" or "torch".
-    device: str  # As `Backend.device` says.
-    traced: bool
-    from_logits: bool
-    dtype: str
-    precision: str  # The dtype of the arithmetic.
-    values: int | None  # None if a size is unknown at trace time.
-    width: int  # The vocabulary, or 0 if unknown.
-    dense_rows: bool
-    installed: tuple[str, ...]
-    lazy: bool = False  # Whether the scores are `LazyLogits`. The dtype is then the kernel's.
-
-    def eager(self, *devices: str) -> bool:
-        return not self.traced and (not devices or self.device in devices)
-
-    def at_least(self, values: int) -> bool:
-        return self.values is None or self.values >= values
-
-
-_FORMULA = "formula:gradient"
-
-
-class Route(NamedTuple):
-    name: str
-    kernel: Any  # A function in `_kernels`, as "module:name".
-    frameworks: tuple[str, ...]  # Whose scores it takes. With "numpy" it is given NumPy arrays.
-    can: Callable[[Facts], bool] = lambda f: True
-    pays: Callable[[Facts], bool] = lambda f: True
-    gradient: str | None = _FORMULA  # If None, the next route that fits gives it.
-    library: str | None = None  # An optional one that it needs.
-    xla: bool = False  # Whether TensorFlow must compile it.
-    lazy: bool = False
-
-    @property
-    def in_numpy(self) -> bool:
-        return "numpy" in self.frameworks
-
-
-_ANY = ("numpy", "jax", "tensorflow", "torch")
-_16_BITS = ("bfloat16", "float16")
-FEW_CLASSES = 512  # Up to here, a row of logits is no longer than a hidden state.
-
-
-def _suits_numba(f: Facts) -> bool:
-    return f.device == "cpu" and f.precision == "float32" and f.dtype in ("float32", *_16_BITS)
-
-
-def _repays_numba(f: Facts) -> bool:
-    # NumPy takes a millisecond for this many values. Numba first compiles for half a second.
-    return "numba" in f.installed and f.at_least(2**21)
-
-
-# fmt: off
-TABLE = (
-    Route("numba", "numba:row_sums", _ANY, gradient=None, library="numba",
-          can=lambda f: f.eager() and _suits_numba(f) and f.dense_rows,
-          pays=_repays_numba),
-    Route("numpy_blocks", "blocks:row_sums", _ANY, gradient="blocks:gradient",
-          can=lambda f: f.eager() and (f.device == "cpu" or f.framework == "torch"),
-          # torch's blocks are faster, but each of its calls costs more to start.
-          pays=lambda f: f.framework != "torch" or not f.at_least(2**15)),
-    Route("triton", "triton:row_sums", ("torch",), gradient="triton:gradient", library="triton",
-          can=lambda f: f.eager("cuda") and f.at_least(1)),
-    Route("torch_blocks", "blocks:row_sums", ("torch",), gradient="blocks:gradient",
-          can=lambda f: f.eager()),
-    Route("torch_operator", "torch_operator:row_sums", ("torch",),
-          can=lambda f: f.traced,
-          # The compiler's own `exp` is half as fast as Numba's. In 16 bits its code is half
-          # as fast as any eager kernel.
-          pays=lambda f: f.from_logits and (
-              f.dtype in _16_BITS or (_suits_numba(f) and _repays_numba(f)))),
-    Route("two_passes", "formula:two_passes", ("torch",)),
-    Route("fixed_point", "fixed_point:row_sums", ("jax",),
-          # It slices rows, which would move sharded logits between "cpus". From 2**27 classes
-          # on, an int32 sum has no bit left for each term.
-          can=lambda f: f.traced and f.device == "cpu" and f.width < 2**27,
-          # It saves a copy of the scores, which costs little for few values or one row.
-          pays=lambda f: f.at_least(max(2**19, f.width) + 1)),
-    Route("one_pass", "formula:one_pass", ("jax", "tensorflow"), xla=True,
-          # On a CPU, XLA stores all the terms of this sum.
-          pays=lambda f: f.framework == "jax" or (f.device != "cpu" and (
-              f.traced or f.at_least(2**22)))),  # Less is not worth a compilation for each shape.
-    Route("xla_loop", "tensorflow_loop:row_sums", ("tensorflow",), xla=True,
-          # With unknown sizes, XLA would compile for each shape of a stream.
-          pays=lambda f: f.traced and f.values is not None),
-    Route("graph_loop", "tensorflow_loop:row_sums", ("tensorflow",)),
-
-    Route("built_logits", None, _ANY, lazy=True,  # They then take one of the routes above.
-          # Up to 16 MiB of logits, or those of few classes, take little memory, and their
-          # gradient saves a product. But a large 16-bit kernel would be widened whole.
-          pays=lambda f: f.values == 0 or f.width <= FEW_CLASSES or (
-              not f.at_least(2**22 + 1) and (f.dtype not in _16_BITS or f.width <= 4096))),
-    Route("tiles_operator", "torch_operator:losses", ("torch",), lazy=True,
-          gradient="torch_operator:weight_gradients",
-          can=lambda f: f.traced and f.at_least(1)),
-    Route("tiles", "tiles:losses", _ANY, gradient="tiles:weight_gradients", lazy=True,
-          can=lambda f: f.at_least(1)),
+from keras_perplexity._backends import Array, backend, compiler
+from keras_perplexity._backends.arrays import (
+    SIXTEEN_BIT_FLOATS,
+    convert_like,
+    stack,
+    to_numpy,
+    unstack,
 )
-# fmt: on
+from keras_perplexity._backends.warnings import warn
+from keras_perplexity._kernels import blocks, formula, routing
+from keras_perplexity._kernels.contract import (
+    GradientFactors,
+    GradientKernel,
+    Kernel,
+    Rows,
+    RowSums,
+)
+from keras_perplexity._kernels.routing import Facts, Route
 
 
-def first_fit(facts: Facts, table: tuple[Route, ...] = TABLE) -> Route:
-    """The choice itself: a pure function."""
-    for route in table:
-        usable = facts.framework in route.frameworks and route.library in (None, *facts.installed)
-        if usable and route.lazy == facts.lazy and route.can(facts) and route.pays(facts):
-            return route
-    raise ValueError(f"No route for {facts}")
+class _Tables(NamedTuple):
+    kernels: list[Route[Kernel]]
+    fast_gradients: list[Route[GradientKernel]]
+    """These serve only eager calls on logits, and cannot be differentiated again."""
+    general_gradients: list[Route[GradientKernel]]
 
 
-def tokens_on_host(facts: Facts) -> bool:
-    """Whether the steps for each token, around the kernel, are quicker in NumPy."""
-    if facts.traced or facts.device == "cpu":
-        return not facts.traced
-    # On torch a few small transfers cost less than fifty launches, unless the kernel hides those.
-    return facts.framework == "torch" and not facts.at_least(min(2**25, 2**14 * facts.width) + 1)
-
-
-class _Process:
-    """What this process has. Tests and benchmarks change the table, through `using`."""
-
-    table: tuple[Route, ...] = TABLE
-    installed = tuple(name for name in ("numba", "triton") if importlib.util.find_spec(name))
-
-
-@contextlib.contextmanager
-def using(first: str | None = None, without: str | None = None) -> Iterator[None]:
-    """Take the route named `first` wherever it can run, or act as if a library were missing."""
-    before = _Process.table, _Process.installed
-    forced = [route._replace(pays=lambda f: True) for route in TABLE if route.name == first]
-    _Process.table = (*forced, *TABLE)
-    _Process.installed = tuple(name for name in before[1] if name != without)
-    try:
-        yield
-    finally:
-        _Process.table, _Process.installed = before
-
-
-def facts_of(scores: Array, from_logits: bool, precision: str, traced: bool) -> Facts:
-    shape, is_tensor = tuple(scores.shape), backend.is_tensor(scores)
-    return Facts(
-        backend.name if is_tensor else "numpy",
-        backend.device(scores) if is_tensor else "cpu",
-        traced,
-        from_logits,
-        dtype_name(scores),
-        precision,
-        None if None in shape else math.prod(shape),
-        shape[-1] or 0,
-        traced or has_dense_rows(scores),
-        _Process.installed,
+def _numpy_tables() -> _Tables:
+    """Eager calls on a CPU, on any backend."""
+    return _Tables(
+        kernels=[
+            Route("numba", _numba, _numba_can_run, _repays_numba, library="numba", in_numpy=True),
+            Route("numpy_blocks", blocks.row_sums, _numpy_can_run, _numpy_pays_off, in_numpy=True),
+        ],
+        fast_gradients=[
+            Route("numpy_blocks", blocks.gradient, _numpy_can_run, _numpy_pays_off, in_numpy=True),
+        ],
+        general_gradients=[],
     )
 
 
-def choose(facts: Facts) -> Route:
-    route = first_fit(facts, _Process.table)
-    _log(route.name, facts.framework, facts.device, facts.traced, facts.dtype)
-    return route
+# Each of the next three functions imports kernels that need its framework.
 
 
-_logger = logging.getLogger("keras_perplexity")
+def _jax_tables() -> _Tables:
+    from keras_perplexity._kernels import fixed_point
+
+    return _Tables(
+        kernels=[
+            Route("fixed_point", fixed_point.row_sums, _fixed_point_can_run, _fixed_point_pays_off),
+            Route("one_pass", formula.one_pass),
+        ],
+        fast_gradients=[],
+        general_gradients=[Route("formula", formula.gradient)],
+    )
 
 
-@backend.outside_trace
-def _log(*values: Any) -> None:
-    _logger.debug("Route %s: %s, %s, traced=%s, %s", *values)
+def _tensorflow_tables() -> _Tables:
+    from keras_perplexity._kernels import tensorflow_loop
+
+    with_xla = compiler.with_xla
+    return _Tables(
+        kernels=[
+            Route("one_pass", with_xla(formula.one_pass), pays_off=_xla_pays_off_on_accelerator),
+            Route("xla_loop", with_xla(tensorflow_loop.row_sums), pays_off=_has_fixed_shape),
+            Route("graph_loop", tensorflow_loop.row_sums),
+        ],
+        fast_gradients=[],
+        general_gradients=[
+            Route("xla_formula", with_xla(formula.gradient), pays_off=_xla_pays_off),
+            Route("formula", formula.gradient),
+        ],
+    )
 
 
-def row_sums(route: Route, scores: Array, labels: Array, scored: Array, *options: Any) -> Array:
-    """Run a route's kernel. The result is the same kind of array as `labels`."""
+def _torch_tables() -> _Tables:
+    from keras_perplexity._kernels import torch_operator
+
+    operator = torch_operator.as_operator(_choose_and_run_kernel)
+    return _Tables(
+        kernels=[
+            Route("triton", _triton, _triton_can_run, library="triton"),
+            Route("torch_blocks", blocks.row_sums, _is_eager),
+            Route("torch_operator", operator, _is_traced, _torch_operator_pays_off),
+            Route("two_passes", formula.two_passes),
+        ],
+        fast_gradients=[
+            Route("triton", _triton_gradient, _triton_can_run, library="triton"),
+            Route("torch_blocks", blocks.gradient, _is_eager),
+        ],
+        general_gradients=[Route("formula", formula.gradient)],
+    )
+
+
+# Numba and Triton are optional and slow to import, so they load when they are first used.
+
+
+def _numba(rows: Rows) -> RowSums:
+    from keras_perplexity._kernels import numba
+
+    return numba.row_sums(rows)
+
+
+def _triton(rows: Rows) -> RowSums:
+    from keras_perplexity._kernels import triton
+
+    return triton.row_sums(rows)
+
+
+def _triton_gradient(rows: Rows, factors: GradientFactors) -> Array:
+    from keras_perplexity._kernels import triton
+
+    return triton.gradient(rows, factors)
+
+
+# The conditions.
+
+
+def _is_eager(facts: Facts) -> bool:
+    return not facts.traced
+
+
+def _is_traced(facts: Facts) -> bool:
+    return facts.traced
+
+
+def _suits_numba(facts: Facts) -> bool:
+    return (
+        facts.device == "cpu"
+        and facts.compute_dtype == "float32"
+        and facts.scores_dtype in ("float32", *SIXTEEN_BIT_FLOATS)
+    )
+
+
+def _numba_can_run(facts: Facts) -> bool:
+    return _is_eager(facts) and _suits_numba(facts) and facts.dense_rows
+
+
+def _repays_numba(facts: Facts) -> bool:
+    """NumPy takes a millisecond for this many scores. Numba first compiles for half a second."""
+    return "numba" in facts.libraries and facts.has_at_least(2**21)
+
+
+def _numpy_can_run(facts: Facts) -> bool:
+    """On torch, a few scores on a GPU are copied to the host."""
+    return _is_eager(facts) and (facts.device == "cpu" or facts.framework == "torch")
+
+
+def _numpy_pays_off(facts: Facts) -> bool:
+    """torch's own blocks are faster, but each of its operations costs more to start."""
+    return facts.framework != "torch" or not facts.has_at_least(2**15)
+
+
+def _fixed_point_can_run(facts: Facts) -> bool:
+    """It slices rows, which would move sharded logits between several CPU devices.
+
+    From 2**27 classes on, its int32 sums have no bit left for each term.
+    """
+    return facts.traced and facts.device == "cpu" and facts.vocab_size < 2**27
+
+
+def _fixed_point_pays_off(facts: Facts) -> bool:
+    """It saves a copy of the scores, which costs little for few scores or for one row."""
+    return not facts.has_at_most(max(2**19, facts.vocab_size))
+
+
+def _xla_pays_off_on_accelerator(facts: Facts) -> bool:
+    """On a CPU, XLA would store all the terms of the sum.
+
+    An eager call compiles for each shape, which is worth it only for many scores.
+    """
+    return facts.device != "cpu" and (facts.traced or facts.has_at_least(2**22))
+
+
+def _has_fixed_shape(facts: Facts) -> bool:
+    """In a graph with unknown sizes, XLA would compile for each shape of a stream."""
+    return facts.traced and facts.num_scores is not None
+
+
+def _xla_pays_off(facts: Facts) -> bool:
+    return _xla_pays_off_on_accelerator(facts) or _has_fixed_shape(facts)
+
+
+def _triton_can_run(facts: Facts) -> bool:
+    return _is_eager(facts) and facts.device == "cuda" and facts.has_at_least(1)
+
+
+def _torch_operator_pays_off(facts: Facts) -> bool:
+    """The compiler's `exp` is half as fast as Numba's, and in 16 bits as any eager kernel's."""
+    is_16_bits = facts.scores_dtype in SIXTEEN_BIT_FLOATS
+    runs_numba = _suits_numba(facts) and _repays_numba(facts)
+    return facts.from_logits and (is_16_bits or runs_numba)
+
+
+# Calling a route.
+
+
+def run_kernel(route: Route[Kernel], rows: Rows) -> RowSums:
+    """Run a route's kernel, and return its sums as the kind of array that `rows.labels` is.
+
+    If the route's library proves not to work on this machine, another route takes over.
+    """
     try:
-        return beside(_call(route, route.kernel, scores, labels, scored, *options), labels)
+        sums = route.function(_convert_for(route, rows))
     except Exception as error:
-        if not route.library or "Memory" in type(error).__name__ or _works(route, scores, *options):
+        is_out_of_memory = "Memory" in type(error).__name__
+        if route.library is None or is_out_of_memory or _works_on_one_score(route, rows):
             raise
-        _Process.installed = tuple(name for name in _Process.installed if name != route.library)
+        routing.give_up(route.library)
         warn(f"{route.library} does not work here, so a slower path is used: {error!r}")
-    from_logits, dtype = options
-    route = choose(facts_of(scores, from_logits, dtype, traced=False))
-    return row_sums(route, scores, labels, scored, *options)
+        return _choose_and_run_kernel(rows)
+    if backend.is_tensor(sums.total) == backend.is_tensor(rows.labels):
+        return sums
+    stacked = convert_like(stack(sums), rows.labels)  # One transfer is cheaper than three.
+    return RowSums(*unstack(stacked))
 
 
-def _works(route: Route, scores: Array, *options: Any) -> bool:
-    """A library is given up only if it fails on one value too: no C compiler, an old GPU, ..."""
-    one = scores[(slice(0, 1),) * len(scores.shape)]
-    labels = np.zeros(one.shape[:-1], "int32")
-    with contextlib.suppress(Exception):
-        return _call(route, route.kernel, one, labels, labels == 0, *options) is not None
-    return False
+def run_gradient(rows: Rows, factors: GradientFactors, *, is_differentiated: bool) -> Array:
+    """Return the gradient with respect to `rows.scores`.
+
+    Args:
+        is_differentiated: Whether a second derivative may be taken through the result.
+    """
+    traced = not backend.is_concrete(rows.scores)
+    table = GENERAL_GRADIENTS
+    if rows.from_logits and not is_differentiated:
+        table = FAST_GRADIENTS + GENERAL_GRADIENTS
+    route = routing.first_fit(table, _facts_of(rows, traced=traced))
+    gradient = route.function(_convert_for(route, rows), factors)
+    return convert_like(gradient, rows.scores)
 
 
-def gradient(scores: Array, labels: Array, scored: Array, factors: Any, from_logits: bool) -> Array:
-    """Run the gradient of the first route that fits and has one."""
-    facts = facts_of(scores, from_logits, dtype_name(factors[0]), not backend.is_concrete(scores))
-    # All but the formula are for logits, and cannot be differentiated again.
-    any_serves = from_logits and not (facts.traced or backend.tracks_gradient(scores))
-    routes = [r for r in _Process.table if r.gradient == _FORMULA or (r.gradient and any_serves)]
-    route = first_fit(facts, tuple(routes))
-    result = _call(route, route.gradient, scores, labels, scored, factors, from_logits)
-    return beside(result, scores)
+def _choose_and_run_kernel(rows: Rows) -> RowSums:
+    """Serve an eager call."""
+    route = routing.choose(KERNELS, _facts_of(rows, traced=False))
+    return run_kernel(route, rows)
 
 
-def _call(route: Route, name: Any, scores: Array, labels: Array, scored: Array, *rest: Any) -> Any:
-    scores = to_numpy(scores) if route.in_numpy else scores
-    kernel = backend.compiled(function(name)) if route.xla else function(name)
-    return kernel(scores, beside(labels, scores), beside(scored, scores), *rest)
+def _facts_of(rows: Rows, *, traced: bool) -> Facts:
+    return routing.facts_of(
+        rows.scores, from_logits=rows.from_logits, compute_dtype=rows.dtype, traced=traced
+    )
 
 
-_functions: dict[str, Callable[..., Array]] = {}
+def _convert_for(route: Route[Kernel] | Route[GradientKernel], rows: Rows) -> Rows:
+    """Return the rows as the kind of array that the route's function takes."""
+    scores = to_numpy(rows.scores) if route.in_numpy else rows.scores
+    labels = convert_like(rows.labels, scores)
+    scored = convert_like(rows.scored, scores)
+    return Rows(scores, labels, scored, rows.from_logits, rows.dtype)
 
 
-def function(name: Any) -> Callable[..., Array]:
-    """The function in `_kernels` that a route names."""
-    if name not in _functions:
-        package = "_fused" if name.startswith("tiles:") else "_kernels"
-        _functions[name] = pkgutil.resolve_name(f"keras_perplexity.{package}.{name}")
-    return _functions[name]
+def _works_on_one_score(route: Route[Kernel], rows: Rows) -> bool:
+    """If not, the library itself is at fault: it lacks a C compiler, say, or the GPU is too old."""
+    rank = len(rows.scores.shape)
+    first_score = rows.scores[(slice(0, 1),) * rank]
+    labels = np.zeros(first_score.shape[:-1], "int32")
+    scored = np.ones(labels.shape, "bool")
+    one_row = Rows(first_score, labels, scored, rows.from_logits, rows.dtype)
+    try:
+        route.function(_convert_for(route, one_row))
+    except Exception:
+        return False
+    return True
 
 
-for _route in TABLE:  # A compiler cannot import. Optional libraries wait until they are used.
-    if backend.name in _route.frameworks and not _route.library:
-        list(map(function, filter(None, (_route.kernel, _route.gradient))))
+def _backend_tables() -> _Tables:
+    match backend.name:
+        case "jax":
+            return _jax_tables()
+        case "tensorflow":
+            return _tensorflow_tables()
+        case "torch":
+            return _torch_tables()
+    return _Tables(kernels=[], fast_gradients=[], general_gradients=[])
+
+
+_NUMPY_TABLES = _numpy_tables()
+_BACKEND_TABLES = _backend_tables()
+KERNELS = _NUMPY_TABLES.kernels + _BACKEND_TABLES.kernels
+FAST_GRADIENTS = _NUMPY_TABLES.fast_gradients + _BACKEND_TABLES.fast_gradients
+GENERAL_GRADIENTS = _BACKEND_TABLES.general_gradients

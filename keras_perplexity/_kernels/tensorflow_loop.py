@@ -1,34 +1,53 @@
-"""`formula.one_pass` over blocks of rows, as a loop in a TensorFlow graph."""
+"""The kernel for TensorFlow's graphs on a CPU: `formula.one_pass` in a loop over blocks of rows.
+
+TensorFlow stores the result of every operation, so the whole formula at once would write copies
+of the logits. The results for one block stay in the cache.
+"""
 
 import tensorflow as tf
 
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._kernels import formula
+from keras_perplexity._kernels.contract import Rows, RowSums
 
-_BLOCK = 2**20  # Values. TensorFlow stores every step's result, so a block must fit the cache.
+_BLOCK_SIZE = 2**20  # This is a number of scores.
+_PARALLEL_BLOCKS = 4
+_NUM_SUMS = len(RowSums._fields)
 
 
-def row_sums(scores: Array, labels: Array, scored: Array, from_logits: bool, dtype: str) -> Array:
-    *shape, width = backend.shape(scores)
-    flat, labels = tf.reshape(scores, [-1, width]), tf.reshape(labels, [-1])
-    (count,) = backend.shape(labels)
-    step = tf.minimum(count, tf.maximum(1, _BLOCK // width))
-    blocks = tf.maximum(1, -(-count // tf.maximum(step, 1)))
+def row_sums(rows: Rows) -> RowSums:
+    *token_shape, vocab_size = backend.shape(rows.scores)
+    scores = tf.reshape(rows.scores, [-1, vocab_size])
+    labels = tf.reshape(rows.labels, [-1])
+    (num_rows,) = backend.shape(labels)
+    # A batch without rows runs one empty block.
+    block_rows = tf.minimum(num_rows, tf.maximum(1, _BLOCK_SIZE // vocab_size))
+    num_blocks = tf.maximum(1, (num_rows + block_rows - 1) // tf.maximum(block_rows, 1))
 
-    def body(i: Array, out: tf.TensorArray) -> tuple[Array, tf.TensorArray]:
-        start = tf.minimum(i * step, count - step)  # The last block overlaps.
+    def sum_block(index: Array, blocks: tf.TensorArray) -> tuple[Array, tf.TensorArray]:
+        # XLA needs blocks of one size, so the last one starts early and overlaps the one before.
+        start = tf.minimum(index * block_rows, num_rows - block_rows)
 
-        def read() -> Array:
-            return tf.cast(tf.slice(flat, [start, 0], [step, width]), dtype)
+        def read_scores() -> Array:
+            return tf.cast(tf.slice(scores, [start, 0], [block_rows, vocab_size]), rows.dtype)
 
-        target = backend.pick(read(), tf.slice(labels, [start], [step]))
-        part = formula.shift_by_target(read, target, True, from_logits)
-        return i + 1, out.write(i, tf.transpose(part))
+        block_labels = tf.slice(labels, [start], [block_rows])
+        label_score = backend.take_along_last_axis(read_scores(), block_labels)
+        sums = formula.shift_by_label(
+            read_scores, label_score, scored=True, from_logits=rows.from_logits
+        )
+        return index + 1, blocks.write(index, tf.stack(sums, axis=-1))
 
-    start = 0, tf.TensorArray(dtype, size=blocks)
-    _, out = tf.while_loop(
-        lambda i, _: i < blocks, body, start, parallel_iterations=4, maximum_iterations=blocks
+    _, blocks = tf.while_loop(
+        cond=lambda index, _: index < num_blocks,
+        body=sum_block,
+        loop_vars=(0, tf.TensorArray(rows.dtype, size=num_blocks)),
+        parallel_iterations=_PARALLEL_BLOCKS,
+        maximum_iterations=num_blocks,
     )
-    parts = out.stack()
-    joined = tf.concat([tf.reshape(parts[:-1], [-1, 3]), parts[-1, blocks * step - count :]], 0)
-    return tf.reshape(tf.transpose(joined), [3, *shape])
+    by_block = blocks.stack()  # Its shape is `(num_blocks, block_rows, _NUM_SUMS)`.
+    overlap = num_blocks * block_rows - num_rows
+    before_last = tf.reshape(by_block[:-1], [-1, _NUM_SUMS])
+    by_row = tf.concat([before_last, by_block[-1, overlap:]], axis=0)
+    flat_sums = tf.unstack(by_row, _NUM_SUMS, axis=-1)
+    return RowSums(*(tf.reshape(x, token_shape) for x in flat_sums))

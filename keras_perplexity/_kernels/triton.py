@@ -1,152 +1,187 @@
-"""The kernel and its gradient in Triton: a program for each row.
+"""The kernel and its gradient in Triton, for eager torch on CUDA. Each row gets one program.
 
-Scores may have any strides. All else is contiguous. Only scored rows are read.
+The scores may have any strides, and all other tensors are contiguous. Only scored rows are read.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from keras_perplexity._kernels import formula
+from keras_perplexity._backends.arrays import unstack
+from keras_perplexity._kernels.contract import OVERFLOW, GradientFactors, Rows, RowSums
 
-_OVERFLOW = tl.constexpr(formula.OVERFLOW)
-_EXP_SUM, _PROBABILITY_SUM, _MAXIMUM = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+# A program reads a block of this many scores at a time, with one warp for every so many.
+_MIN_BLOCK = 32
+_MAX_BLOCK = 4096
+_SCORES_PER_WARP = 512
+
+# A Triton kernel can read a global only if it is a `constexpr`.
+_OVERFLOW = tl.constexpr(OVERFLOW)
+_ALIGNMENT = tl.constexpr(16)  # Loads are wide from an offset that is a multiple of this.
+
+# The ways in which `_reduce_row` can reduce.
+_EXP_SUM = tl.constexpr(0)
+_PROBABILITY_SUM = tl.constexpr(1)
+_MAXIMUM = tl.constexpr(2)
 
 
-def row_sums(
-    scores: torch.Tensor, labels: torch.Tensor, scored: torch.Tensor, from_logits: bool, dtype: str
-) -> torch.Tensor:
-    rows = scores.new_empty((3, *labels.shape), dtype=getattr(torch, dtype))
-    _launch(_reduce_kernel, scores, labels, scored.contiguous(), rows, from_logits)
-    return rows
+def row_sums(rows: Rows) -> RowSums:
+    stacked_shape = (len(RowSums._fields), *rows.labels.shape)
+    stacked = rows.scores.new_empty(stacked_shape, dtype=getattr(torch, rows.dtype))
+    _launch(_row_sums_kernel, rows, stacked, rows.from_logits)
+    return RowSums(*unstack(stacked))
 
 
-def gradient(
-    scores: torch.Tensor, labels: torch.Tensor, scored: torch.Tensor, factors: tuple, _: bool
-) -> torch.Tensor:
-    """For logits."""
-    result, stacked = scores.new_empty(scores.shape), torch.stack(factors)
-    _launch(_gradient_kernel, scores, labels, scored.contiguous(), stacked[1], stacked, result)
+def gradient(rows: Rows, factors: GradientFactors) -> torch.Tensor:
+    """The gradient for logits, in their own dtype."""
+    result = rows.scores.new_empty(rows.scores.shape)
+    _launch(_gradient_kernel, rows, torch.stack(factors), result)
     return result
 
 
-def _launch(
-    kernel: triton.JITFunction, scores: torch.Tensor, labels: torch.Tensor, *args: object
-) -> None:
-    labels = labels.contiguous()
-    *shape, width = scores.shape
-    *strides, step = scores.stride()
-    block = min(4096, max(32, 1 << (width - 1).bit_length()))
+def _launch(kernel: triton.JITFunction, rows: Rows, *own_arguments: object) -> None:
+    """Start a program for each row, with the arguments that both kernels share."""
+    *token_shape, vocab_size = rows.scores.shape
+    *token_strides, class_stride = rows.scores.stride()
+    block = min(_MAX_BLOCK, max(_MIN_BLOCK, triton.next_power_of_2(vocab_size)))
     # Triton compiles anew when an integer is 1 or a multiple of 16, which a stream of lengths
-    # would meet in every combination. A size `n` is passed as `2 * n + 3`, which is neither.
-    layout = tuple(2 * n + 3 for n in reversed(shape)), tuple(reversed(strides))
-    with torch.cuda.device_of(scores):
-        kernel[(labels.numel(),)](
-            scores, labels, *layout, width, step, *args, block, num_warps=max(1, block // 512)
+    # would meet in every combination. So a size `n` is passed as `2 * n + 3`, which is neither.
+    encoded_sizes = tuple(2 * size + 3 for size in reversed(token_shape))
+    grid = (rows.labels.numel(),)
+    with torch.cuda.device_of(rows.scores):
+        kernel[grid](
+            rows.scores,
+            rows.labels.contiguous(),
+            rows.scored.contiguous(),
+            encoded_sizes,
+            tuple(reversed(token_strides)),
+            vocab_size,
+            class_stride,
+            *own_arguments,
+            BLOCK=block,
+            num_warps=max(1, block // _SCORES_PER_WARP),
         )
 
 
 @triton.jit
-def _row_offset(row, sizes, strides):
-    offset = row * 0
-    for axis in tl.static_range(len(sizes)):
-        size = (sizes[axis] - 3) // 2
+def _row_offset(row, encoded_sizes, strides):
+    """Return where a row starts in the scores. Sizes and strides list the innermost axis first."""
+    offset = row * 0  # This is a zero of the row's dtype, int64.
+    for axis in tl.static_range(len(encoded_sizes)):
+        size = (encoded_sizes[axis] - 3) // 2
         offset += (row % size) * strides[axis]
         row //= size
     return offset
 
 
 @triton.jit
-def _fold(so_far, x, shift, WHAT: tl.constexpr):
-    x = x.to(so_far.dtype)
-    if WHAT == _EXP_SUM:
-        return so_far + tl.exp(x - shift)
-    elif WHAT == _PROBABILITY_SUM:
-        return so_far + tl.where(x < 0, float("-inf"), x)
+def _accumulate(partial, x, shift, REDUCTION: tl.constexpr):
+    x = x.to(partial.dtype)
+    if REDUCTION == _EXP_SUM:
+        return partial + tl.exp(x - shift)
+    elif REDUCTION == _PROBABILITY_SUM:
+        return partial + tl.where(x < 0, float("-inf"), x)
     else:
-        return tl.maximum(so_far, x)
+        return tl.maximum(partial, x)
 
 
 @triton.jit
-def _sweep(scores, offset, width, step, shift, WHAT: tl.constexpr, BLOCK: tl.constexpr):
-    """Reduce one row. Its aligned middle is read apart from its ends, in wide loads."""
-    padding: tl.constexpr = 0.0 if WHAT == _PROBABILITY_SUM else float("-inf")
-    start: tl.constexpr = float("-inf") if WHAT == _MAXIMUM else 0.0
-    head = tl.minimum((16 - offset % 16) % 16, width) * (step == 1)
-    length = (width - head) // 16 * 16
-    first = offset + head
-    if step == 1:
-        first = (offset + 15) // 16 * 16
-    middle = tl.full([BLOCK], start, shift.dtype)
-    for begin in range(0, length, BLOCK):
-        columns = begin + tl.arange(0, BLOCK)
-        x = tl.load(scores + first + columns.to(tl.int64) * step, columns < length, padding)
-        middle = _fold(middle, x, shift, WHAT)
-    lane = tl.arange(0, 32)
-    columns = tl.where(lane < head, lane, lane + length)
-    x = tl.load(scores + offset + columns * step, columns < width, padding)
-    ends = _fold(tl.full([32], start, shift.dtype), x, shift, WHAT)
-    if WHAT == _MAXIMUM:
+def _reduce_row(
+    scores, offset, vocab_size, stride, shift, REDUCTION: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Reduce one row. Its aligned middle is read apart from its two ends, in wide loads."""
+    padding: tl.constexpr = 0.0 if REDUCTION == _PROBABILITY_SUM else float("-inf")
+    initial: tl.constexpr = float("-inf") if REDUCTION == _MAXIMUM else 0.0
+
+    # A strided row has no wide loads, so its middle starts at once.
+    to_alignment = (_ALIGNMENT - offset % _ALIGNMENT) % _ALIGNMENT
+    head_size = tl.where(stride == 1, tl.minimum(to_alignment, vocab_size), 0)
+    middle_size = (vocab_size - head_size) // _ALIGNMENT * _ALIGNMENT
+    middle_offset = offset + head_size
+    if stride == 1:
+        # This is the same offset, in a form that lets the compiler see that it is aligned.
+        middle_offset = (offset + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+
+    middle = tl.full([BLOCK], initial, shift.dtype)
+    for start in range(0, middle_size, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        addresses = scores + middle_offset + columns.to(tl.int64) * stride
+        x = tl.load(addresses, mask=columns < middle_size, other=padding)
+        middle = _accumulate(middle, x, shift, REDUCTION)
+
+    # Each end is shorter than the alignment, so one small load reads both.
+    lanes = tl.arange(0, 2 * _ALIGNMENT)
+    columns = tl.where(lanes < head_size, lanes, lanes + middle_size)
+    x = tl.load(scores + offset + columns * stride, mask=columns < vocab_size, other=padding)
+    ends = _accumulate(tl.full([2 * _ALIGNMENT], initial, shift.dtype), x, shift, REDUCTION)
+
+    if REDUCTION == _MAXIMUM:
         return tl.maximum(tl.max(middle), tl.max(ends))
     else:
         return tl.sum(middle) + tl.sum(ends)
 
 
 @triton.jit
-def _reduce_kernel(
+def _row_sums_kernel(
     scores,
     labels,
-    sizes,
-    strides,
-    width,
-    step,
     scored,
-    rows,
-    LOGITS: tl.constexpr,
+    encoded_sizes,
+    strides,
+    vocab_size,
+    stride,
+    sums,
+    FROM_LOGITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    row, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
+    """`sums` is a stacked `RowSums`."""
+    row = tl.program_id(0).to(tl.int64)
+    num_rows = tl.num_programs(0).to(tl.int64)
     label = tl.load(labels + row).to(tl.int64)
     if tl.load(scored + row):
-        offset = _row_offset(row, sizes, strides)
-        target = tl.load(scores + offset + label * step).to(rows.dtype.element_ty)
-        shift = target
-        if LOGITS:
-            total = _sweep(scores, offset, width, step, shift, _EXP_SUM, BLOCK)
-            if (total > _OVERFLOW) | (target == float("-inf")):
-                shift = _sweep(scores, offset, width, step, shift, _MAXIMUM, BLOCK)
-                total = _sweep(scores, offset, width, step, shift, _EXP_SUM, BLOCK)
+        offset = _row_offset(row, encoded_sizes, strides)
+        label_score = tl.load(scores + offset + label * stride).to(sums.dtype.element_ty)
+        shift = label_score
+        if FROM_LOGITS:
+            total = _reduce_row(scores, offset, vocab_size, stride, shift, _EXP_SUM, BLOCK)
+            if (total > _OVERFLOW) | (label_score == float("-inf")):
+                shift = _reduce_row(scores, offset, vocab_size, stride, shift, _MAXIMUM, BLOCK)
+                total = _reduce_row(scores, offset, vocab_size, stride, shift, _EXP_SUM, BLOCK)
         else:
-            total = _sweep(scores, offset, width, step, shift, _PROBABILITY_SUM, BLOCK)
-        tl.store(rows + row, target)
-        tl.store(rows + count + row, shift)
-        tl.store(rows + 2 * count + row, total)
+            total = _reduce_row(scores, offset, vocab_size, stride, shift, _PROBABILITY_SUM, BLOCK)
+        tl.store(sums + row, label_score)
+        tl.store(sums + num_rows + row, shift)
+        tl.store(sums + 2 * num_rows + row, total)
 
 
 @triton.jit
 def _gradient_kernel(
     scores,
     labels,
-    sizes,
-    strides,
-    width,
-    step,
     scored,
-    shifts,
-    upstream,
+    encoded_sizes,
+    strides,
+    vocab_size,
+    stride,
+    factors,
     result,
     BLOCK: tl.constexpr,
 ):
-    row, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
-    label, is_scored, shift = tl.load(labels + row), tl.load(scored + row), tl.load(shifts + row)
-    of_target, of_total = tl.load(upstream + row), tl.load(upstream + 2 * count + row)
-    offset = _row_offset(row, sizes, strides)
-    for begin in range(0, width, BLOCK):
-        columns = begin + tl.arange(0, BLOCK)
-        inside = columns < width
-        value = tl.zeros([BLOCK], shift.dtype)
+    """`factors` is a stacked `GradientFactors`."""
+    row = tl.program_id(0).to(tl.int64)
+    num_rows = tl.num_programs(0).to(tl.int64)
+    label = tl.load(labels + row)
+    is_scored = tl.load(scored + row)
+    scale = tl.load(factors + row)
+    shift = tl.load(factors + num_rows + row)
+    label_term = tl.load(factors + 2 * num_rows + row)
+    offset = _row_offset(row, encoded_sizes, strides)
+    for start in range(0, vocab_size, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        inside = columns < vocab_size
+        block_grad = tl.zeros([BLOCK], shift.dtype)
         if is_scored:
-            x = tl.load(scores + offset + columns.to(tl.int64) * step, inside, 0.0)
-            value = of_total * tl.exp(x.to(shift.dtype) - shift)
-            value += tl.where(columns == label, of_target, 0.0)
-        tl.store(result + row * width + columns, value, inside)
+            x = tl.load(scores + offset + columns.to(tl.int64) * stride, mask=inside, other=0.0)
+            block_grad = scale * tl.exp(x.to(shift.dtype) - shift)
+            block_grad += tl.where(columns == label, label_term, 0.0)
+        tl.store(result + row * vocab_size + columns, block_grad, mask=inside)

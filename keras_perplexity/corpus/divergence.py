@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import beside, cast, clip, namespace, to_numpy
+from keras_perplexity._backends.arrays import cast, clip, convert_like, namespace, to_numpy
 from keras_perplexity._kernels import blocks, threads
 
 # On a CPU the rows are compared in chunks of this many values, so that temporaries stay in cache.
@@ -39,10 +39,10 @@ class _Distribution(NamedTuple):
 
 def compare_rows(model: Array, reference: Array, *, from_logits: bool) -> RowComparison:
     """Compare two sets of predictions of shape `(rows, vocabulary)`. The result is in NumPy."""
-    on_accelerator = backend.is_tensor(model) and backend.device(model) != "cpu"
+    on_accelerator = backend.is_tensor(model) and backend.device_type(model) != "cpu"
     if not on_accelerator:
         return _compare_in_chunks(to_numpy(model), to_numpy(reference), from_logits=from_logits)
-    compared = _compare(model, beside(reference, model), from_logits=from_logits)
+    compared = _compare(model, convert_like(reference, model), from_logits=from_logits)
     return RowComparison(to_numpy(compared.divergence), to_numpy(compared.same_top_token))
 
 
@@ -69,7 +69,7 @@ def _for_each_chunk(function: Callable[[slice], None], shape: tuple[int, ...]) -
             rows = chunk[0]
             function(rows)
 
-    threads.share(work, list(blocks.cut(shape, _CHUNK_VALUES)))
+    threads.run_on_threads(work, list(blocks.slice_rows(shape, _CHUNK_VALUES)))
 
 
 def _compare(model: Array, reference: Array, *, from_logits: bool) -> RowComparison:

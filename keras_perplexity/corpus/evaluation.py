@@ -7,12 +7,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from keras_perplexity._backends import backend
+from keras_perplexity._backends import compiler
 from keras_perplexity._backends.arrays import entry_point
 from keras_perplexity._core.arguments import integer
 from keras_perplexity.corpus import batching, windows
 from keras_perplexity.corpus.ledger import Ledger
 from keras_perplexity.corpus.models.language_model import LanguageModel, Model, unwrap
+from keras_perplexity.corpus.models.runtimes import runtime
 from keras_perplexity.corpus.progress import ProgressBar
 from keras_perplexity.corpus.report.protocol import Protocol
 from keras_perplexity.corpus.report.report import Report
@@ -158,7 +159,7 @@ def _inference_mode(*models: Model | None) -> Iterator[None]:
     """Run these models without dropout or gradients, and restore their modes afterward."""
     with contextlib.ExitStack() as scopes:
         for model in models:
-            scopes.enter_context(backend.inference(model))
+            scopes.enter_context(runtime.inference_mode(model))
         yield
 
 
@@ -194,7 +195,7 @@ def _batch_shapes(models: list[LanguageModel], sizes: _Sizes) -> batching.BatchS
         batch_size=min(fixed_batch_sizes, default=sizes.batch_size),
         min_length=min(shortest_inputs),
         max_length=min([sizes.context_length, *position_limits]),
-        few_shapes=backend.compiles_each_shape,
+        few_shapes=compiler.compiles_each_shape,
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends import Array, compiler
 from keras_perplexity._backends.arrays import namespace, take, to_numpy
 from keras_perplexity._core import errors, inputs, tokens
 from keras_perplexity.corpus import divergence
@@ -161,7 +161,7 @@ class Scorer:
     def _blocks(self, batch: WindowBatch) -> list[_Block]:
         """Divide the scored positions of a batch into blocks, each of one of a few sizes."""
         full_size = self._full_block_size()
-        few_shapes = backend.compiles_each_shape
+        few_shapes = compiler.compiles_each_shape
         scored_positions = np.flatnonzero(batch.scored)
         blocks = []
         for start in range(0, len(scored_positions), full_size):
@@ -193,12 +193,12 @@ class Scorer:
         given = given._replace(mask=None)
         _check_output_shape(model, given.source.shape)
         try:
-            losses, _ = tokens.summarize(tokens.losses_and_weights, tokens.Options(), given)
+            losses, _ = tokens.score_batch(given, tokens.Options(), tokens.losses_and_weights)
         except errors.BadValueError as error:
             # The ids were checked when they were read, so the fault is in the predictions.
             window = targets.windows[targets.rows[tuple(error.position)]]
-            template = errors.NOT_LOGITS if self._from_logits else errors.NEGATIVE_PROBABILITY
-            cause = template.format(f"The output of `{model.name}`")
+            subject = f"The output of `{model.name}`"
+            cause = errors.wrong_kind_message(subject, from_logits=self._from_logits)
             raise ValueError(f"Document {window.document}: {cause}") from None
         return to_numpy(losses)
 

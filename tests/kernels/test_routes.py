@@ -1,87 +1,150 @@
-"""The table of routes: each is held to the oracle, and the choice follows from facts alone."""
+"""The tables of routes: each route gives the oracle's result, and facts alone decide the choice."""
 
 import numpy as np
 import pytest
 from support import oracle
-from support.helpers import BACKEND, assert_close, batch, gradient, run, softmax
+from support.helpers import BACKEND, assert_close, batch, gradient, only, run, softmax, trains
 
 from keras_perplexity import TokenCrossentropy, token_nll
-from keras_perplexity._kernels import routes as _routes
+from keras_perplexity._core.sources import tokens_in_numpy
+from keras_perplexity._fused.routes import ROUTES as FUSED_ROUTES
+from keras_perplexity._kernels import routing
+from keras_perplexity._kernels.routes import KERNELS
 
-MODES = {
-    "numba": dict.fromkeys(["numpy", "jax", "tensorflow", "torch"], "eager"),
-    "numpy_blocks": dict.fromkeys(["numpy", "jax", "tensorflow", "torch"], "eager"),
-    "triton": {},  # It needs a GPU to be chosen. See test_triton.py.
-    "torch_blocks": {"torch": "eager"},
-    "torch_operator": {"torch": "compile"},
-    "two_passes": {"torch": "compile"},
-    "fixed_point": {"jax": "jit"},
-    "one_pass": {"jax": "jit", "tensorflow": "graph"},
-    "xla_loop": {"tensorflow": "graph"},
-    "graph_loop": {"tensorflow": "unknown sizes"},
-    **{name: {} for name in ("built_logits", "tiles_operator", "tiles")},  # test_lazy_logits.py
+# The mode in which each route can be forced. Triton needs a GPU, and has test_triton.py.
+MODE_OF_ROUTE = {
+    "numba": "eager",
+    "numpy_blocks": "eager",
+    "torch_blocks": "eager",
+    "torch_operator": "compile",
+    "two_passes": "compile",
+    "fixed_point": "jit",
+    "one_pass": "jit" if BACKEND == "jax" else "graph",
+    "xla_loop": "graph",
+    "graph_loop": "unknown sizes",
 }
+every_route = pytest.mark.parametrize("name", [r.name for r in KERNELS if r.name != "triton"])
+both_dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+MASKED = -1
+# A gradient is rounded to the dtype of the logits.
+GRADIENT_RTOL = {"float32": 2e-5, "bfloat16": 4e-3}
+UNDERFLOW = 1e-30  # Smaller entries of a gradient may be flushed to zero.
+
+
+def awkward_batch():
+    """A masked row holds NaN, and one scored row overflows when it is shifted by its label."""
+    labels, logits = batch((3, 5), 301)
+    labels[0, :2] = MASKED
+    logits[0, 0] = np.nan
+    logits[1, 1, labels[1, 1]] = -200
+    return labels, logits
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("name", [r.name for r in _routes.TABLE if BACKEND in MODES[r.name]])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_each_route_against_the_oracle(name, dtype, routes):
-    labels, logits = batch((3, 5), 301)
-    labels[0, :2], logits[0, 0], logits[1, 1, labels[1, 1]] = -1, np.nan, -200
-    mode, p, logits = MODES[name][BACKEND], softmax(logits).astype(dtype), logits.astype(dtype)
-    with _routes.using(name):
-        for scores, from_logits in [(logits, True), (p, False)]:
-            losses = run(mode, lambda y, x, k=from_logits: token_nll(y, x, k, -1), labels, scores)
-            assert_close(losses, oracle.nll(labels, scores, from_logits, labels >= 0))
-        if BACKEND != "numpy":
-            loss = TokenCrossentropy(-1, "sum")
-            result = gradient(mode, lambda x, y: loss(y, x), logits, labels)
-            expected = oracle.gradient(labels, logits, labels >= 0)
-            assert_close(result, expected, 2e-5 if dtype == "float32" else 4e-3, atol=1e-30)
+@every_route
+@both_dtypes
+@pytest.mark.parametrize("from_logits", [True, False], ids=["logits", "probabilities"])
+def test_each_route_gives_the_oracles_losses(name, dtype, from_logits, routes):
+    labels, logits = awkward_batch()
+    scores = (logits if from_logits else softmax(logits)).astype(dtype)
+
+    def losses_of(labels, scores):
+        return token_nll(labels, scores, from_logits=from_logits, mask_token_id=MASKED)
+
+    with routing.using(first=name):
+        losses = run(MODE_OF_ROUTE[name], losses_of, labels, scores)
+
+    assert_close(losses, oracle.nll(labels, scores, from_logits, scored=labels != MASKED))
     assert routes()[0] == name
 
 
-LARGE = _routes.Facts(
-    "torch", "cpu", False, True, "float32", "float32", 10**8, 50_000, True, ("numba", "triton")
+@pytest.mark.cpu
+@trains
+@every_route
+@both_dtypes
+def test_each_route_gives_the_oracles_gradient(name, dtype):
+    labels, logits = awkward_batch()
+    logits = logits.astype(dtype)
+    loss = TokenCrossentropy(mask_token_id=MASKED, reduction="sum")
+
+    with routing.using(first=name):
+        result = gradient(MODE_OF_ROUTE[name], lambda x, y: loss(y, x), logits, labels)
+
+    expected = oracle.gradient(labels, logits, weights=labels != MASKED)
+    assert_close(result, expected, rtol=GRADIENT_RTOL[dtype], atol=UNDERFLOW)
+
+
+LARGE_EAGER_CALL = routing.Facts(
+    framework=BACKEND,
+    device="cpu",
+    traced=False,
+    from_logits=True,
+    scores_dtype="float32",
+    compute_dtype="float32",
+    num_scores=10**8,
+    vocab_size=50_000,
+    dense_rows=True,
+    libraries=("numba", "triton"),
 )
+
+
+def choice(route, on=("numpy", "jax", "tensorflow", "torch"), **changed_facts):
+    """A case: on these backends, a large eager call with these changes takes this route."""
+    facts = LARGE_EAGER_CALL._replace(**changed_facts)
+    return pytest.param(route, facts, marks=only(*on), id=f"{route} for {changed_facts}")
 
 
 @pytest.mark.parametrize(
-    ("name", "facts"),
+    ("route", "facts"),
     [
-        ("numba", {}),
-        ("numba", {"framework": "jax", "dtype": "float16"}),
-        ("numpy_blocks", {"framework": "jax", "installed": ()}),
-        ("numpy_blocks", {"framework": "tensorflow", "precision": "float64"}),
-        ("numpy_blocks", {"values": 100}),
-        ("numpy_blocks", {"values": 100, "device": "cuda"}),
-        ("torch_blocks", {"dense_rows": False}),
-        ("torch_blocks", {"device": "mps"}),
-        ("torch_blocks", {"device": "cuda", "installed": ()}),
-        ("triton", {"device": "cuda"}),
-        ("torch_operator", {"device": "cuda", "traced": True, "dtype": "bfloat16"}),
-        ("two_passes", {"device": "cuda", "traced": True}),
-        ("fixed_point", {"framework": "jax", "traced": True}),
-        ("one_pass", {"framework": "jax", "traced": True, "device": "cpus"}),
-        ("one_pass", {"framework": "jax", "device": "gpu"}),
-        ("one_pass", {"framework": "tensorflow", "device": "gpu"}),
-        ("graph_loop", {"framework": "tensorflow", "device": "gpu", "values": 100}),
-        ("xla_loop", {"framework": "tensorflow", "traced": True}),
-        ("graph_loop", {"framework": "tensorflow", "traced": True, "values": None}),
-        ("tiles", {"lazy": True}),
-        ("tiles", {"lazy": True, "values": 10**5, "dtype": "bfloat16"}),
-        ("tiles_operator", {"lazy": True, "traced": True}),
-        ("built_logits", {"lazy": True, "width": 256}),
-        ("built_logits", {"lazy": True, "values": 10**5}),
+        choice("numba"),
+        choice("numba", scores_dtype="float16"),
+        choice("numpy_blocks", num_scores=100),
+        choice("numpy_blocks", on=["jax"], libraries=()),
+        choice("numpy_blocks", on=["tensorflow"], compute_dtype="float64"),
+        choice("numpy_blocks", on=["torch"], num_scores=100, device="cuda"),
+        choice("torch_blocks", on=["torch"], dense_rows=False),
+        choice("torch_blocks", on=["torch"], device="mps"),
+        choice("torch_blocks", on=["torch"], device="cuda", libraries=()),
+        choice("triton", on=["torch"], device="cuda"),
+        choice("torch_operator", on=["torch"], device="cuda", traced=True, scores_dtype="bfloat16"),
+        choice("two_passes", on=["torch"], device="cuda", traced=True),
+        choice("fixed_point", on=["jax"], traced=True),
+        choice("one_pass", on=["jax"], traced=True, device="multi_cpu"),
+        choice("one_pass", on=["jax", "tensorflow"], device="gpu"),
+        choice("graph_loop", on=["tensorflow"], device="gpu", num_scores=100),
+        choice("xla_loop", on=["tensorflow"], traced=True),
+        choice("graph_loop", on=["tensorflow"], traced=True, num_scores=None),
     ],
-    ids=str,
 )
-def test_the_choice(name, facts):
-    assert _routes.first_fit(LARGE._replace(**facts)).name == name
+def test_the_facts_decide_the_kernel(route, facts):
+    assert routing.first_fit(KERNELS, facts).name == route
 
 
-def test_where_the_steps_for_each_token_run():
-    on_gpu = LARGE._replace(device="cuda")
-    facts = LARGE, on_gpu._replace(values=10**6), on_gpu, LARGE._replace(traced=True)
-    assert list(map(_routes.tokens_on_host, facts)) == [True, True, False, False]
+@pytest.mark.parametrize(
+    ("route", "facts"),
+    [
+        choice("tiles"),
+        choice("tiles", num_scores=10**5, scores_dtype="bfloat16"),
+        choice("tiles_operator", on=["torch"], traced=True),
+        choice("built_logits", vocab_size=256),
+        choice("built_logits", num_scores=10**5),
+    ],
+)
+def test_the_facts_decide_the_route_of_lazy_logits(route, facts):
+    assert routing.first_fit(FUSED_ROUTES, facts).name == route
+
+
+@pytest.mark.parametrize(
+    ("changed_facts", "in_numpy"),
+    [
+        pytest.param({}, True, id="on a CPU"),
+        pytest.param({"device": "cuda", "num_scores": 10**6}, True, id="few scores on a GPU"),
+        pytest.param({"device": "cuda"}, False, id="many scores on a GPU"),
+        pytest.param({"traced": True}, False, id="in a trace"),
+    ],
+)
+def test_the_steps_for_each_token_run_in_numpy_where_that_is_quicker(changed_facts, in_numpy):
+    facts = LARGE_EAGER_CALL._replace(framework="torch", **changed_facts)
+    assert tokens_in_numpy(facts) == in_numpy

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends import Array, compiler
 from keras_perplexity._backends.arrays import dtype_name, to_numpy
-from keras_perplexity._core.errors import NOT_LOGITS
+from keras_perplexity._core.errors import wrong_kind_message
 
 ROWS, LENGTH = 4, 6
 
@@ -40,7 +40,7 @@ def check(
     ]
     outputs = np.concatenate([first, *(_sample(predict(x)) for x in parts)])[: len(ids)]
     # One row is cheaper to repeat, but it may compile, and may round otherwise alone.
-    again = _sample(predict(ids[: rows if backend.compiles_each_shape else 1]))
+    again = _sample(predict(ids[: rows if compiler.compiles_each_shape else 1]))
     if len(again) < rows and _distance(first[:1], again).max() > 2e-5:
         again = _sample(predict(ids[:rows]))
     first = first[: len(again)]
@@ -66,7 +66,7 @@ def check(
             "BERT has a pseudo-perplexity instead, as docs/recipes.md shows."
         )
     if logits and output.shape[-1] < 8 and _are_distributions(outputs):
-        raise ValueError(NOT_LOGITS.format(f"The output of `{name}`"))
+        raise ValueError(wrong_kind_message(f"The output of `{name}`", from_logits=True))
 
 
 def _sample(output: Array) -> np.ndarray:

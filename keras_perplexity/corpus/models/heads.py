@@ -7,16 +7,15 @@ import numpy as np
 
 from keras_perplexity._backends import Array
 from keras_perplexity._backends.arrays import to_numpy
-from keras_perplexity._fused import projection as _projection
-from keras_perplexity._fused.tiles import Head
+from keras_perplexity._fused.contract import Head
+from keras_perplexity._fused.operands import build_logits, read_operands
 from keras_perplexity.corpus.models import checks
 from keras_perplexity.corpus.models import transformers_models as transformers
 from keras_perplexity.lazy_logits import LazyLogits
 
 
 def build(logits: LazyLogits) -> Array:
-    source = _projection.Projection.read(logits)
-    return _projection.build(Head(logits.soft_cap, logits.transposed, "float32"), *source.arrays)
+    return build_logits(Head(logits.soft_cap, logits.transposed, "float32"), read_operands(logits))
 
 
 def agrees(own: Array, logits: LazyLogits) -> bool:

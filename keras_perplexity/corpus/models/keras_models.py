@@ -10,7 +10,9 @@ import numpy as np
 
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._fused.split import CannotSplitError, Split
-from keras_perplexity._keras import internals as _keras
+from keras_perplexity._keras import graph, internals
+from keras_perplexity.corpus.models.runtimes import runtime
+from keras_perplexity.corpus.models.runtimes.base import without_compiling
 
 # What KerasHub's multimodal models take besides text. They accept none of each.
 _OTHER_MEDIA = {
@@ -33,25 +35,25 @@ class _Calls:
             self.split = split = None  # type: ignore[assignment]
         functions = {"whole": lambda x: reference()(x, training=False)}  # type: ignore[misc]
         if split:
-            both = keras.Model(_keras.graph_inputs(model), [*model.outputs, *split.body.outputs])
+            both = keras.Model(graph.graph_inputs(model), [*model.outputs, *split.body.outputs])
             functions["both"] = functools.partial(both.call, training=False)
             functions["hidden"] = functools.partial(split.hidden, training=False)
         compiles = model.built and model.jit_compile and not model.run_eagerly
         self.functions = {
-            name: backend.predictor(f, self.variables) if compiles else lambda _, x, f=f: f(x)
+            name: runtime.compile(f, self.variables) if compiles else without_compiling(f)
             for name, f in functions.items()
         }
 
 
 class KerasModel:
     def __init__(self, model: keras.Model, name: str) -> None:
-        layers = _keras.all_layers(model)
+        layers = internals.all_layers(model)
         if stateful := [x.name for x in layers if getattr(x, "stateful", False)]:
             raise ValueError(
                 f"`{name}` has the stateful layer `{stateful[0]}`, which would carry each "
                 "document into the next. Copy its weights to a model with `stateful=False`."
             )
-        self._model, self._name, self._spec = model, name, _keras.graph_inputs(model)
+        self._model, self._name, self._spec = model, name, graph.graph_inputs(model)
         self._state: dict[int, Array] = {}
         # Anything that a compiled call has built in: the variables, and the layers' settings.
         simple = bool | int | float | str | None
@@ -96,7 +98,7 @@ class KerasModel:
     def _inputs(self, ids: np.ndarray, real: np.ndarray) -> Any:
         inputs = self._named_inputs()
         if len(inputs) < 2:
-            given = backend.model_input(ids, self._model)
+            given = runtime.to_model_input(ids, self._model)
             return dict.fromkeys(inputs, given) if isinstance(self._spec, dict) else given
         values = {name: self._input(name, spec, ids, real) for name, spec in inputs.items()}
         tensors = {

@@ -8,14 +8,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends import Array, compiler
 from keras_perplexity._backends.arrays import is_float, namespace
 from keras_perplexity._core.inputs import read_scores
-from keras_perplexity._kernels.routes import FEW_CLASSES
+from keras_perplexity._fused.routes import SMALL_VOCAB_SIZE
 from keras_perplexity.corpus import windows
 from keras_perplexity.corpus.models import checks, heads
 from keras_perplexity.corpus.models import transformers_models as transformers
 from keras_perplexity.corpus.models.keras_models import ENCODER_DECODER, KerasModel
+from keras_perplexity.corpus.models.runtimes import runtime
 from keras_perplexity.fused_head import FusedHead
 from keras_perplexity.lazy_logits import LazyLogits
 
@@ -96,7 +97,7 @@ class LanguageModel:
     # Calling.
 
     def _call_directly(self, ids: np.ndarray, real: np.ndarray) -> Any:
-        return self._model(backend.model_input(ids, self._model), **self._options)
+        return self._model(runtime.to_model_input(ids, self._model), **self._options)
 
     def _padded(self, call: Call, ids: np.ndarray, real: np.ndarray) -> Any:
         shape = self.fixed_rows or len(ids), self.fixed_length or ids.shape[1]
@@ -136,7 +137,7 @@ class LanguageModel:
         """Check the model, and split it where that is exact."""
         may_split = self.head is None and self._from_logits
         split = self._keras.split if self._keras and may_split else None
-        split = split if split and split.vocabulary_size > FEW_CLASSES else None
+        split = split if split and split.vocabulary_size > SMALL_VOCAB_SIZE else None
         call = self._keras.call("both") if self._keras and split else self._call
 
         def predict(ids: np.ndarray) -> tuple[Array, Array]:
@@ -152,7 +153,7 @@ class LanguageModel:
 
         # Ids must be checked before the model sees them: on a GPU a bad one ends the process.
         known = declared or getattr(getattr(self._model, "config", None), "vocab_size", None)
-        least = (rows, self._length) if backend.compiles_each_shape else (1, min(2, self._length))
+        least = (rows, self._length) if compiler.compiles_each_shape else (1, min(2, self._length))
         known = known or predict(np.zeros(least, "int32"))[0].shape[-1]
         ids = checks.probe_ids(self._length, known)
         first = ids[:rows]
@@ -167,7 +168,7 @@ class LanguageModel:
         elif self._keras and split:
             if heads.agrees(output, logits := split.logits(hidden)):
                 self.head, self._call = logits, self._keras.call("hidden")
-        elif may_split and self._is_transformers and self.vocabulary_size > FEW_CLASSES:
+        elif may_split and self._is_transformers and self.vocabulary_size > SMALL_VOCAB_SIZE:
             with contextlib.suppress(Exception):  # The whole model is always right.
                 if found := heads.split_transformers(
                     self._model, lambda: self.run(first, first >= 0)
@@ -198,7 +199,7 @@ def _read_output(
                 f"{type(output).__name__}. Pick the right part: `lambda ids: model(ids)[0]`."
             )
         output = output[field]
-    output = read_scores(output, from_logits, f"the output of {name}")
+    output = read_scores(output, f"the output of {name}", from_logits=from_logits)
     if tuple(output.shape[:-1]) != shape or not is_float(output):
         raise ValueError(
             f"`{name}` must return a vector of floats for each position: shape {shape} and "

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from keras_perplexity._core.inputs import to_ids
+from keras_perplexity._core.labels import to_ids
 from keras_perplexity.corpus.report.protocol import Protocol
 from keras_perplexity.corpus.text import documents
 from keras_perplexity.corpus.text.documents import Ids

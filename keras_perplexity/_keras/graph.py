@@ -1,0 +1,85 @@
+"""Reads the graph of a functional or sequential model: what made each tensor, and from what.
+
+Keras exports neither its functional model's class nor those of its operations, so they are
+recognized by name.
+"""
+
+from typing import Any, NamedTuple
+
+import keras
+
+
+class Node(NamedTuple):
+    """One call in a model's graph."""
+
+    operation: Any
+    """A layer, or an operation from `keras.ops`."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def first_input(self) -> keras.KerasTensor:
+        return self.args[0] if self.args else self.kwargs["inputs"]
+
+
+def node_of(tensor: keras.KerasTensor) -> Node:
+    """Return the call that made a symbolic tensor."""
+    history = tensor._keras_history
+    arguments = history.operation._inbound_nodes[history.node_index].arguments
+    return Node(history.operation, tuple(arguments.args), arguments.kwargs)
+
+
+def is_graph(model: keras.Model) -> bool:
+    """Whether all that the model does is in its graph of layers."""
+    if isinstance(model, keras.Sequential):
+        return _call_name(model) == "Sequential.call" and _functional(model) is not None
+    return _call_name(model) == "Functional.call"
+
+
+def graph_inputs(model: keras.Model) -> Any:
+    """Return the symbolic inputs of a model, in their structure, or None if it has none."""
+    return getattr(_functional(model), "input", None)
+
+
+def is_dense(node: Node) -> bool:
+    """Whether the node calls a `Dense`, or a subclass that computes the same."""
+    return _call_name(node.operation) == "Dense.call"
+
+
+def is_reversed_embedding(node: Node) -> bool:
+    """Whether the node calls Keras's or KerasHub's `ReversibleEmbedding` with `reverse=True`."""
+    if _call_name(node.operation) != "ReversibleEmbedding.call":
+        return False
+    named_args = dict(zip(["inputs", "reverse"], node.args, strict=False))
+    return bool((named_args | node.kwargs).get("reverse"))
+
+
+def is_multiply(node: Node) -> bool:
+    return _operation_name(node) == "Multiply"
+
+
+def is_divide(node: Node) -> bool:
+    return _operation_name(node) in ("Divide", "TrueDivide")
+
+
+def is_tanh(node: Node) -> bool:
+    return _operation_name(node) == "Tanh"
+
+
+def _operation_name(node: Node) -> str | None:
+    """Return the class name of an operation from `keras.ops`. A layer has none."""
+    if isinstance(node.operation, keras.Layer):
+        return None
+    return type(node.operation).__name__
+
+
+def _call_name(operation: Any) -> str:
+    """Return the qualified name of the `call` method, which says which class defines it."""
+    return getattr(type(operation).call, "__qualname__", "")
+
+
+def _functional(model: keras.Model) -> keras.Model | None:
+    """A built `Sequential` holds its graph in a functional model."""
+    if isinstance(model, keras.Sequential):
+        return getattr(model, "_functional", None)
+    return model

@@ -1,0 +1,38 @@
+"""Runs a user's model on PyTorch. `base.py` says what each method is for."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from keras_perplexity._backends import Array, backend
+from keras_perplexity.corpus.models.runtimes.base import Runtime
+
+
+class TorchRuntime(Runtime):
+    @contextlib.contextmanager
+    def inference_mode(self, model: object) -> Iterator[None]:
+        # `model.train()` afterwards would also switch on the modules that the user had left off.
+        modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+        in_training = [module for module in modules if module.training]
+        try:
+            for module in in_training:
+                module.training = False
+            with torch.no_grad():
+                yield
+        finally:
+            for module in in_training:
+                module.training = True
+
+    def to_model_input(self, ids: np.ndarray, model: Any) -> Array:
+        """A torch module takes them on the device of its weights, and others on Keras's."""
+        first_weight = None
+        if isinstance(model, torch.nn.Module) and not isinstance(model, keras.Layer):
+            first_weight = next(model.parameters(), None)
+        return backend.to_tensor(ids.astype("int64"), like=first_weight)
+
+
+runtime = TorchRuntime()
