@@ -1,50 +1,120 @@
-"""Selects the tests that apply. A backend that cannot be imported fails the run."""
+"""Decides which tests run here, and holds the fixtures that several folders share.
+
+One run tests one backend, the one that `KERAS_BACKEND` names. If that backend cannot be imported,
+the run fails. A test that does not run meets one of two fates:
+
+- It is deselected if it belongs to another backend, because that backend's run covers it.
+- It is skipped, with the reason, if this machine lacks something that it needs.
+"""
 
 import importlib.util
 import os
 import shutil
+import sys
 
 import pytest
 
-os.environ.setdefault("KERAS_BACKEND", "jax")
-HAS_GPU = bool(shutil.which("nvidia-smi"))
+# Keras and Triton read these variables when they are first imported.
+BACKEND = os.environ.setdefault("KERAS_BACKEND", "jax")
+HAS_GPU = shutil.which("nvidia-smi") is not None
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
-
-@pytest.fixture(params=["numba", "no numba"])
-def both_installs(request):
-    """Run a test as with the `fast` extra, whatever the size of its input, and as without."""
-    from keras_perplexity._kernels import routes as _routes
-
-    with _routes.using(**{"first" if request.param == "numba" else "without": "numba"}):
-        yield
-
-
-@pytest.fixture
-def routes(caplog):
-    """A function that lists the routes taken so far, as the FAQ tells users to find them."""
-    caplog.set_level("DEBUG", "keras_perplexity")
-    return lambda: [r.args[0] for r in caplog.records if r.name == "keras_perplexity"]
+# pytest gives a test without parameters a `skip` mark whose reason starts with these words.
+EMPTY_PARAMETER_SET = "got empty parameter set"
 
 
 def pytest_addoption(parser):
     parser.addoption("--download", action="store_true", help="also run what downloads models")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*modules): is skipped unless these are installed")
+    # List the reason for each skip in the summary, as `-rs` does.
+    config.option.reportchars += "s"
+
+
 def pytest_collection_modifyitems(config, items):
-    backend = os.environ["KERAS_BACKEND"]
+    selected = []
+    deselected = []
+    for item in items:
+        if belongs_to_another_backend(item):
+            deselected.append(item)
+        else:
+            selected.append(item)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = selected
 
-    def applies(item):
-        if item.get_closest_marker("cpu" if HAS_GPU else "gpu"):
-            return False
-        if item.get_closest_marker("download") and not config.option.download:
-            return False
-        if item.get_closest_marker("hub") and not importlib.util.find_spec("keras_hub"):
-            return False
-        if item.get_closest_marker("skip"):  # No parameters on this backend.
-            return False
-        return all(backend in mark.args for mark in item.iter_markers("only"))
+    for item in selected:
+        reason = reason_to_skip(item)
+        if reason is not None:
+            item.add_marker(pytest.mark.skip(reason=reason))
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+
+def belongs_to_another_backend(item):
+    for mark in item.iter_markers("only"):
+        backends = mark.args
+        if backends and BACKEND not in backends:
+            return True
+    # Parameters depend on the backend. The NumPy backend, for one, has no compiled mode.
+    for mark in item.iter_markers("skip"):
+        if mark.kwargs.get("reason", "").startswith(EMPTY_PARAMETER_SET):
+            return True
+    return False
+
+
+def reason_to_skip(item):
+    """Say what the test needs and does not have here, or return None if it can run."""
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        return "needs a GPU"
+    if item.get_closest_marker("cpu") and HAS_GPU:
+        return "needs a machine without a GPU"
+    if item.get_closest_marker("download") and not item.config.getoption("download"):
+        return "downloads a model, so it needs --download"
+    for module in needed_modules(item):
+        if importlib.util.find_spec(module) is None:
+            return f"needs {module}, which is not installed"
+    # An `only()` that names no backend is covered by no other run.
+    for mark in item.iter_markers("only"):
+        if not mark.args:
+            return f"runs on no backend on {sys.platform}"
+    return None
+
+
+def needed_modules(item):
+    modules = []
+    if item.get_closest_marker("hub"):
+        modules.append("keras_hub")
+    for mark in item.iter_markers("needs"):
+        modules.extend(mark.args)
+    return modules
+
+
+@pytest.fixture(params=[pytest.param("numba", marks=pytest.mark.needs("numba")), "no numba"])
+def both_installs(request):
+    """Run a test twice: with Numba's kernel, however small the input, and as if without Numba."""
+    # Import late, because Keras must not be imported before `KERAS_BACKEND` is set.
+    from keras_perplexity._kernels import routes as _routes
+
+    if request.param == "numba":
+        install = _routes.using(first="numba")
+    else:
+        install = _routes.using(without="numba")
+    with install:
+        yield
+
+
+@pytest.fixture
+def routes(caplog):
+    """A function that lists the routes taken so far, as the FAQ tells users to find them."""
+    caplog.set_level("DEBUG", logger="keras_perplexity")
+
+    def routes_taken():
+        names = []
+        for record in caplog.records:
+            if record.name == "keras_perplexity":
+                route_name = record.args[0]
+                names.append(route_name)
+        return names
+
+    return routes_taken

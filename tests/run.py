@@ -1,9 +1,13 @@
 """Set up `.venv` and run every test on every backend. Needs only Python 3.11 or later.
 
 Arguments go to pytest: `python tests/run.py -k loss`.
+
+Keras fixes its backend when it is imported, so the work is split into jobs, each a pytest process
+of its own. The last line of the output adds them up: "N passed, N failed, N skipped".
 """
 
 import concurrent.futures
+import dataclasses
 import os
 import pathlib
 import re
@@ -13,58 +17,147 @@ import venv
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
-PYTHON = VENV / ("Scripts" if os.name == "nt" else "bin") / "python"
-# Packages that are put in front of the environment's own, for some runs.
-OLDEST = "keras==3.12.0"
-HUB = "keras==3.15.1 keras-hub==0.32.0"  # KerasHub does not import on Keras 3.16.
+SCRIPTS_FOLDER = "Scripts" if os.name == "nt" else "bin"
+PYTHON = VENV / SCRIPTS_FOLDER / "python"
+
+# Some jobs need other versions than those in the environment. Each of these sets of requirements
+# is installed in a folder of the same name, which such a job puts first on its path.
+OLDEST_KERAS = "keras==3.12.0"
+KERAS_HUB = "keras==3.15.1 keras-hub==0.32.0"  # KerasHub does not import on Keras 3.16.
+
 BACKENDS = ["torch", "tensorflow", "jax"]
+MAX_PARALLEL_JOBS = 4
+PYTEST_ARGUMENTS = sys.argv[1:]
+
+# These are two of pytest's exit codes.
+NO_TEST_FAILED = 0
 NO_TEST_MATCHED = 5
 
 
-def set_up():
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One pytest process."""
+
+    title: str
+    backend: str
+    marks: str
+    requirements: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """Whether a job succeeded, and its counts of tests."""
+
+    succeeded: bool
+    passed: int
+    failed: int
+    skipped: int
+
+
+def pip_install(*arguments):
+    command = [PYTHON, "-m", "pip", "install", "--quiet", *arguments]
+    subprocess.run(command, check=True, cwd=ROOT)
+
+
+def set_up_environment():
     if not (VENV / "pyvenv.cfg").exists():
         venv.create(VENV, with_pip=True)
-    install = [PYTHON, "-m", "pip", "install", "--quiet"]
-    subprocess.run([*install, "pip>=25.1"], check=True)
-    subprocess.run([*install, "--group", "test", "--editable", "."], check=True, cwd=ROOT)
-    for packages in (OLDEST, HUB):
-        if not (VENV / packages).exists():
-            target = "--no-deps", "--target", VENV / packages
-            subprocess.run([*install, *target, *packages.split()], check=True)
+    pip_install("pip>=25.1")  # Older versions lack `--group`.
+    pip_install("--group", "test", "--editable", ".")
+    for requirements in (OLDEST_KERAS, KERAS_HUB):
+        folder = VENV / requirements
+        if not folder.exists():
+            pip_install("--no-deps", "--target", folder, *requirements.split())
 
 
-def run(job):
-    """Return whether the tests passed, and pytest's last line."""
-    title, backend, marks, path = job
-    done = subprocess.run(
-        [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", marks, *sys.argv[1:]],
-        env={**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": str(path)},
+def list_jobs():
+    """List the jobs, with the longest first.
+
+    Tests marked `hub` are left to the jobs that have KerasHub. Elsewhere they would be counted as
+    skipped, although they do run.
+    """
+    jobs = []
+    for backend in BACKENDS:
+        jobs.append(Job("all tests", backend, marks="not install and not hub"))
+    for backend in BACKENDS:
+        jobs.append(Job("real installs", backend, marks="install"))
+    for backend in BACKENDS:
+        jobs.append(Job("KerasHub", backend, marks="hub", requirements=KERAS_HUB))
+    for backend in BACKENDS:
+        jobs.append(
+            Job(OLDEST_KERAS, backend, marks="keras and not hub", requirements=OLDEST_KERAS)
+        )
+    jobs.append(Job("core tests", "numpy", marks="not example and not install and not hub"))
+    return jobs
+
+
+def run_pytest(job):
+    python_path = ""
+    if job.requirements is not None:
+        python_path = str(VENV / job.requirements)
+    command = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", job.marks]
+    return subprocess.run(
+        [*command, *PYTEST_ARGUMENTS],
+        env={**os.environ, "KERAS_BACKEND": job.backend, "PYTHONPATH": python_path},
         cwd=ROOT,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
-    passed = done.returncode == 0 or (done.returncode == NO_TEST_MATCHED and len(sys.argv) > 1)
-    summary = done.stdout.strip().rpartition("\n")[2]
-    print(f"{backend}, {title}: {summary if passed else done.stdout}", flush=True)
-    return passed, summary
+
+
+def count(word, summary):
+    """Read one count from a summary such as "12 passed, 3 skipped in 4.5s"."""
+    match = re.search(rf"(\d+) {word}", summary)
+    if match is None:
+        return 0
+    return int(match.group(1))
+
+
+def run_job(job):
+    """Run a job and print how it went."""
+    process = run_pytest(job)
+    output = process.stdout.strip()
+    lines = output.split("\n")
+    summary = lines[-1]
+    passed = count("passed", summary)
+
+    if PYTEST_ARGUMENTS:
+        # An argument such as `-k` may well leave a job with nothing to run.
+        succeeded = process.returncode in (NO_TEST_FAILED, NO_TEST_MATCHED)
+    else:
+        # A job that skips all its tests has a broken environment.
+        succeeded = process.returncode == NO_TEST_FAILED and passed > 0
+
+    if succeeded:
+        skip_reasons = [line for line in lines if line.startswith("SKIPPED")]
+        report = "\n  ".join([summary, *skip_reasons])
+    else:
+        report = output
+    print(f"{job.backend}, {job.title}: {report}", flush=True)
+
+    failed = count("failed", summary) + count("error", summary)
+    if not succeeded:
+        # A job that crashes prints no counts, but must show in the total.
+        failed = max(failed, 1)
+    return Outcome(
+        succeeded=succeeded, passed=passed, failed=failed, skipped=count("skipped", summary)
+    )
 
 
 def main():
-    set_up()
-    jobs = [("all tests", backend, "not install", "") for backend in BACKENDS]
-    jobs += [("real installs", backend, "install", "") for backend in BACKENDS]
-    jobs += [("KerasHub", backend, "hub", VENV / HUB) for backend in BACKENDS]
-    jobs += [(OLDEST, backend, "keras", VENV / OLDEST) for backend in BACKENDS]
-    jobs += [("core tests", "numpy", "not example and not install", "")]
-    with concurrent.futures.ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        passed, summaries = zip(*pool.map(run, jobs), strict=True)
-    counts = [
-        sum(map(int, re.findall(rf"(\d+) {word}", " ".join(summaries))))
-        for word in ("passed", "failed")
-    ]
-    print(f"{counts[0]} passed, {max(counts[1], passed.count(False))} failed")
-    sys.exit(not all(passed))
+    set_up_environment()
+
+    workers = min(MAX_PARALLEL_JOBS, os.cpu_count() or 1)
+    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+        outcomes = list(pool.map(run_job, list_jobs()))
+
+    passed = sum(outcome.passed for outcome in outcomes)
+    failed = sum(outcome.failed for outcome in outcomes)
+    skipped = sum(outcome.skipped for outcome in outcomes)
+    print(f"{passed} passed, {failed} failed, {skipped} skipped")
+    if not all(outcome.succeeded for outcome in outcomes):
+        sys.exit(1)
 
 
 if __name__ == "__main__":
