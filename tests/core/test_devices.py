@@ -1,4 +1,8 @@
-"""Devices without float64, such as Apple's MPS. torch's meta device stands in for one."""
+"""The package works on devices without float64, such as Apple's MPS.
+
+PyTorch's meta device stands in for such a device. Its tensors have a shape and a dtype but no
+values, and a fixture makes it refuse float64 as MPS does.
+"""
 
 import keras
 import numpy as np
@@ -7,38 +11,56 @@ from support.helpers import batch, framework, only
 
 from keras_perplexity import BitsPerByte, Perplexity, TokenCrossentropy, perplexity
 
-pytestmark = only("torch")
+pytestmark = [only("torch"), pytest.mark.usefixtures("device_without_float64")]
 
 
 @pytest.fixture
-def no_float64():
+def device_without_float64():
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    class Refuse(TorchDispatchMode):
+    class RefuseFloat64(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            if getattr(result, "is_meta", False) and result.dtype == framework.float64:
+            kwargs = kwargs or {}
+            result = function(*args, **kwargs)
+            is_on_device = getattr(result, "is_meta", False)
+            if is_on_device and result.dtype == framework.float64:
                 raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
             return result
 
-    with Refuse(), keras.device("meta"):
+    with RefuseFloat64(), keras.device("meta"):
         yield
 
 
-@pytest.mark.usefixtures("no_float64")
-@pytest.mark.parametrize("kind", ["bool", "int64", "float64"])
-@pytest.mark.parametrize("form", [np.asarray, np.ndarray.tolist, lambda x: framework.tensor(x)])
-def test_no_float64_reaches_the_device(kind, form):
-    labels, logits = batch()
-    logits = framework.tensor(logits, device="meta")
-    arguments = form(labels.astype("float64")), logits, form(np.ones(labels.shape, kind))
-    results = [Perplexity(True), BitsPerByte([1] * 11, True), TokenCrossentropy()]
-    results = [f(*arguments) for f in results] + [perplexity(*arguments, from_logits=True)]
-    assert {(x.dtype, x.device.type) for x in results} == {(framework.float32, "meta")}
+def as_cpu_tensor(values):
+    return framework.tensor(values)
 
 
-@pytest.mark.usefixtures("no_float64")
-def test_asking_for_float64_warns():
+@pytest.mark.parametrize("weights_dtype", ["bool", "int64", "float64"])
+@pytest.mark.parametrize(
+    "convert", [np.asarray, np.ndarray.tolist, as_cpu_tensor], ids=["array", "list", "tensor"]
+)
+def test_no_float64_reaches_the_device(weights_dtype, convert):
+    label_values, logit_values = batch(vocabulary=11)
+    labels = convert(label_values.astype("float64"))
+    logits = framework.tensor(logit_values, device="meta")
+    weights = convert(np.ones(label_values.shape, weights_dtype))
+
+    results = [
+        Perplexity(from_logits=True)(labels, logits, weights),
+        BitsPerByte(token_bytes=[1] * 11, from_logits=True)(labels, logits, weights),
+        TokenCrossentropy()(labels, logits, weights),
+        perplexity(labels, logits, weights, from_logits=True),
+    ]
+
+    for result in results:
+        assert result.dtype == framework.float32
+        assert result.device.type == "meta"
+
+
+def test_asking_for_float64_gives_float32_and_a_warning_at_the_callers_line():
     with pytest.warns(UserWarning, match="not available") as caught:
-        assert Perplexity(dtype="float64").variables[0].dtype == "float32"
+        metric = Perplexity(dtype="float64")
+
+    (state,) = metric.variables
+    assert state.dtype == "float32"
     assert caught[0].filename == __file__

@@ -1,4 +1,4 @@
-"""The stateless functions."""
+"""The stateless functions: `token_nll`, `perplexity` and `distribution_perplexity`."""
 
 import math
 
@@ -9,59 +9,117 @@ from support.helpers import array, assert_close, batch, compiled_modes, every_mo
 
 from keras_perplexity import distribution_perplexity, perplexity, token_nll
 
+# Rounding a probability to float32 moves its logarithm by this much, however small the loss is.
+LOG_PROBABILITY_ATOL = 1e-7
+
+every_die = pytest.mark.parametrize("sides", [1, 2, 6, 1000])
+
 
 @every_mode
-def test_token_nll_is_zero_where_masked(mode):
+def test_token_nll_is_zero_where_the_label_is_masked(mode):
     labels, logits = batch()
     labels[0] = -100
-    result = run(mode, lambda y, p: token_nll(y, p, mask_token_id=-100), labels, softmax(logits))
-    assert_close(result, oracle.nll(labels, logits, scored=labels >= 0), atol=1e-7)
+
+    def step(labels, probabilities):
+        return token_nll(labels, probabilities, mask_token_id=-100)
+
+    losses = run(mode, step, labels, softmax(logits))
+
+    expected = oracle.nll(labels, logits, scored=labels != -100)
+    assert_close(losses, expected, atol=LOG_PROBABILITY_ATOL)
 
 
 @every_mode
-@pytest.mark.parametrize("axis", [None, -1, 0, (0, 1)])
-def test_perplexity_along_an_axis(mode, axis):
+@pytest.mark.parametrize("axis", [None, -1, 0, (0, 1)], ids=str)
+def test_perplexity_averages_along_the_given_axis(mode, axis):
     labels, logits = batch()
-    weights = np.float32([2, 0, 1])
-    result = run(mode, lambda y, x, w: perplexity(y, x, w, True, 3, axis), labels, logits, weights)
-    expected = oracle.perplexity(labels, logits, weights[:, None] * (labels != 3), axis=axis)
-    assert np.isnan(expected).any() == (axis == -1)
+    sequence_weights = np.float32([2, 0, 1])
+
+    def step(labels, logits, weights):
+        return perplexity(labels, logits, weights, from_logits=True, mask_token_id=3, axis=axis)
+
+    result = run(mode, step, labels, logits, sequence_weights)
+
+    token_weights = np.where(labels == 3, 0, sequence_weights[:, None])
+    expected = oracle.perplexity(labels, logits, token_weights, axis=axis)
     assert_close(result, expected)
+    # The sequence of weight 0 has no perplexity, which shows only in a result for each sequence.
+    is_per_sequence = axis == -1
+    assert np.isnan(expected).any() == is_per_sequence
 
 
-def test_bad_axis():
+def test_perplexity_refuses_an_axis_that_the_labels_lack():
+    labels, logits = batch()
+
     with pytest.raises(ValueError, match="`axis` must be an integer from -2 to 1"):
-        perplexity(*batch(), from_logits=True, axis=2)
+        perplexity(labels, logits, from_logits=True, axis=2)
 
 
-@pytest.mark.parametrize("sides", [1, 2, 6, 1000])
-def test_a_fair_die(sides):
-    assert_close(distribution_perplexity([1 / sides] * sides + [0]), sides)
-    assert_close(distribution_perplexity(np.full(sides, 7, "uint8")), sides)
-    assert_close(distribution_perplexity([1e4] * sides + [-math.inf], from_logits=True), sides)
+@every_die
+def test_a_fair_die_given_as_probabilities_has_the_perplexity_of_its_sides(sides):
+    impossible_outcome = 0
+    probabilities = [1 / sides] * sides + [impossible_outcome]
+
+    assert_close(distribution_perplexity(probabilities), sides)
+
+
+@every_die
+def test_a_fair_die_given_as_counts_has_the_perplexity_of_its_sides(sides):
+    counts = np.full(sides, 7, "uint8")
+
+    assert_close(distribution_perplexity(counts), sides)
+
+
+@every_die
+def test_a_fair_die_given_as_logits_has_the_perplexity_of_its_sides(sides):
+    impossible_outcome = -math.inf
+    logits = [1e4] * sides + [impossible_outcome]
+
+    assert_close(distribution_perplexity(logits, from_logits=True), sides)
 
 
 @every_mode
-@pytest.mark.parametrize("from_logits", [True, False])
+@pytest.mark.parametrize("from_logits", [True, False], ids=["logits", "probabilities"])
 @pytest.mark.parametrize("axis", [-1, 0])
-def test_distribution_perplexity(mode, from_logits, axis):
-    p = np.random.default_rng(0).dirichlet(np.ones(9), size=(4, 5))
-    expected = 2 ** -(p * np.log2(p)).sum(-1)
-    given = np.moveaxis(np.log(p) + 3 if from_logits else 5 * p, -1, axis).astype("float32")
-    result = run(mode, lambda x: distribution_perplexity(x, from_logits, axis), given)
-    assert_close(result, expected)
+def test_distribution_perplexity_is_two_to_the_entropy(mode, from_logits, axis):
+    probabilities = np.random.default_rng(0).dirichlet(np.ones(9), size=(4, 5))
+    # Neither form is normalized, because the function must do that itself.
+    scores = np.log(probabilities) + 3 if from_logits else 5 * probabilities
+    scores = np.moveaxis(scores, source=-1, destination=axis).astype("float32")
+
+    def step(scores):
+        return distribution_perplexity(scores, from_logits=from_logits, axis=axis)
+
+    result = run(mode, step, scores)
+
+    entropy_in_bits = -(probabilities * np.log2(probabilities)).sum(axis=-1)
+    assert_close(result, 2**entropy_in_bits)
 
 
-def test_what_is_not_a_distribution():
+def test_a_distribution_with_a_negative_probability_is_refused():
     with pytest.raises(ValueError, match="from_logits=True"):
         distribution_perplexity([0.5, -0.5])
-    for empty in ([], 0.5):
-        with pytest.raises(ValueError, match="axis of outcomes"):
-            distribution_perplexity(empty)
-    assert np.isnan(array(distribution_perplexity([[0.0, 0.0], [math.nan, 1.0]]))).all()
 
 
 @compiled_modes
-def test_a_negative_probability_in_a_trace_gives_nan(mode):
-    result = run(mode, lambda p: distribution_perplexity(p), np.float32([[-1, -1], [1, 1]]))
+def test_a_distribution_with_a_negative_probability_gives_nan_in_a_compiled_step(mode):
+    distributions = np.float32([[-1, -1], [1, 1]])
+
+    def step(distributions):
+        return distribution_perplexity(distributions)
+
+    result = run(mode, step, distributions)
+
     assert_close(result, [math.nan, 2])
+
+
+@pytest.mark.parametrize("distribution", [[], 0.5], ids=["empty", "scalar"])
+def test_a_distribution_without_outcomes_is_refused(distribution):
+    with pytest.raises(ValueError, match="axis of outcomes"):
+        distribution_perplexity(distribution)
+
+
+def test_a_distribution_that_cannot_be_normalized_gives_nan():
+    result = distribution_perplexity([[0.0, 0.0], [math.nan, 1.0]])
+
+    assert np.isnan(array(result)).all()

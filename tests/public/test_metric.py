@@ -1,5 +1,7 @@
-"""The value of `Perplexity`. Every row of the table in docs/keras-hub.md is here or in
-test_bad_input.py, test_state.py and test_training.py."""
+"""The value of `Perplexity`, with masks, weights and extreme scores.
+
+Each row of the table in docs/keras-hub.md has a test in this folder or in tests/core.
+"""
 
 import math
 
@@ -7,231 +9,233 @@ import keras
 import numpy as np
 import pytest
 from support import oracle
-from support.helpers import (
-    BACKEND,
-    array,
-    assert_close,
-    batch,
-    every_mode,
-    framework,
-    only,
-    python,
-    softmax,
-    tensor,
-    update,
-)
+from support.helpers import array, assert_close, batch, every_mode, only, softmax, tensor, update
 
 from keras_perplexity import Perplexity
 
+DOCUMENTED_PERPLEXITY = 14.352535
+# The documented figure is itself a float32 result, printed to eight digits.
+DOCUMENTED_RTOL = 1e-6
+# A float32 loss above 16 is rounded by up to 1e-6, which `exp` turns into a relative error.
+LARGE_LOSS_RTOL = 1e-5
 
-def test_documented_example_in_its_four_forms():
-    np.random.seed(42)
-    target = np.random.randint(10, size=[2, 5])
-    logits = np.random.uniform(size=(2, 5, 10))
+
+def test_the_documented_example_gives_its_figure_in_all_four_forms():
+    rng = np.random.RandomState(42)
+    labels = rng.randint(10, size=(2, 5))
+    scores = rng.uniform(size=(2, 5, 10))
+    weights = (labels != 0).astype("float32")
+
     results = [
-        update("eager", Perplexity(), target, logits).result(),
-        Perplexity()(target, logits, sample_weight=(target != 0).astype("float32")),
-        Perplexity()(target, logits),
-        Perplexity(mask_token_id=0)(target, logits),
+        update("eager", Perplexity(), labels, scores).result(),
+        Perplexity()(labels, scores, sample_weight=weights),
+        Perplexity()(labels, scores),
+        Perplexity(mask_token_id=0)(labels, scores),
     ]
+
     for result in results:
         assert keras.ops.is_tensor(result)
-        assert_close(result, 14.352535, rtol=1e-6)
+        assert_close(result, DOCUMENTED_PERPLEXITY, rtol=DOCUMENTED_RTOL)
 
 
 @every_mode
-@pytest.mark.parametrize("seed", range(4))
-def test_random_batches_match_the_oracle(mode, seed):
-    rng = np.random.default_rng(seed)
-    shape = tuple(rng.integers(1, 6, size=seed))
-    labels, logits = batch(shape, vocabulary=rng.integers(2, 300), seed=seed)
-    weights = (rng.random(shape) * (rng.random(shape) > 0.3 * bool(seed))).astype("float32")
-    scores = logits if seed % 2 else 3 * softmax(logits)
-    metric = update(mode, Perplexity(seed % 2, mask_token_id=1), labels, scores, weights)
-    assert_close(metric.result(), oracle.perplexity(labels, logits, weights * (labels != 1)))
+@pytest.mark.parametrize(
+    ("rank", "from_logits", "share_of_zero_weights"),
+    [
+        pytest.param(0, False, 0.0, id="one token, probabilities"),
+        pytest.param(1, True, 0.3, id="rank 1, logits"),
+        pytest.param(2, False, 0.3, id="rank 2, probabilities"),
+        pytest.param(3, True, 0.3, id="rank 3, logits"),
+    ],
+)
+def test_a_random_batch_matches_the_oracle(mode, rank, from_logits, share_of_zero_weights):
+    rng = np.random.default_rng(seed=rank)
+    shape = tuple(rng.integers(1, 6, size=rank))
+    labels, logits = batch(shape, vocabulary=rng.integers(2, 300), seed=rank)
+    weights = rng.random(shape).astype("float32")
+    weights[rng.random(shape) <= share_of_zero_weights] = 0
+    scores = logits if from_logits else 3 * softmax(logits)
+    metric = Perplexity(from_logits=from_logits, mask_token_id=1)
+
+    update(mode, metric, labels, scores, weights)
+
+    unmasked_weights = np.where(labels == 1, 0, weights)
+    assert_close(metric.result(), oracle.perplexity(labels, logits, unmasked_weights))
 
 
 @every_mode
-def test_probabilities_are_not_clipped(mode):
-    for p, expected in [(1e-10, 1e10), (1e-12, 1e12), (0.0, math.inf)]:
-        metric = update(mode, Perplexity(), [0], np.float32([[p, 1.0]]))
-        assert_close(metric.result(), expected, rtol=1e-5)
-    assert_close(metric([1], [[0.5, 0.5]]), math.inf)
+@pytest.mark.parametrize(("probability", "expected"), [(1e-10, 1e10), (1e-12, 1e12)], ids=str)
+def test_a_tiny_probability_is_not_clipped(mode, probability, expected):
+    metric = Perplexity()
+
+    update(mode, metric, [0], np.float32([[probability, 1.0]]))
+
+    assert_close(metric.result(), expected, rtol=LARGE_LOSS_RTOL)
+
+
+@every_mode
+def test_a_probability_of_zero_gives_infinity_from_then_on(mode):
+    metric = Perplexity()
+
+    update(mode, metric, [0], np.float32([[0.0, 1.0]]))
+    first_result = metric.result()
+    later_result = metric([1], [[0.5, 0.5]])
+
+    assert_close(first_result, math.inf)
+    assert_close(later_result, math.inf)
 
 
 @every_mode
 @pytest.mark.parametrize("offset", [-1e6, -100, 1e6])
-def test_logits_may_share_an_offset(mode, offset):
+def test_logits_may_share_a_large_offset(mode, offset):
     labels, logits = batch()
     logits += np.float32(offset)
-    metric = update(mode, Perplexity(True), labels, logits)
+    metric = Perplexity(from_logits=True)
+
+    update(mode, metric, labels, logits)
+
     assert_close(metric.result(), oracle.perplexity(labels, logits))
 
 
 @every_mode
-def test_minus_infinity_on_other_classes(mode):
-    labels, logits = batch()
-    logits[np.arange(11) % 2 != labels[..., None] % 2] = -np.inf
-    metric = update(mode, Perplexity(True), labels, logits)
+def test_tokens_other_than_the_label_may_have_a_logit_of_minus_infinity(mode):
+    labels, logits = batch(vocabulary=11)
+    token_parity = np.arange(11) % 2
+    label_parity = labels[..., None] % 2
+    logits[token_parity != label_parity] = -np.inf
+    metric = Perplexity(from_logits=True)
+
+    update(mode, metric, labels, logits)
+
     assert_close(metric.result(), oracle.perplexity(labels, logits))
 
 
 @every_mode
-@pytest.mark.parametrize("from_logits", [True, False])
-def test_nothing_at_weight_zero_has_an_effect(mode, from_logits):
-    labels, logits = batch((2, 6))
-    weights = np.float32([[1, 2, 0, 0, 0, 0], [3, 1, 1, 1, np.nan, -1]])
-    labels[0, 2:], labels[1, 3:] = [-7, 11, 2**30, 0], [-100, 99, -100]
-    expected = oracle.perplexity(labels, logits, [[1, 2, 0, 0, 0, 0], [3, 1, 1, 0, 0, 0]])
+@pytest.mark.parametrize("from_logits", [True, False], ids=["logits", "probabilities"])
+def test_nothing_at_an_unscored_position_has_an_effect(mode, from_logits):
+    labels, logits = batch(shape=(2, 6), vocabulary=11)
+    weights = np.float32([[1, 2, 0, 0, 0, 0], [3, 1, 1, 0, 0, 0]])
+    expected = oracle.perplexity(labels, logits, weights)
     scores = logits if from_logits else softmax(logits)
-    scores[0, 2:, 0], scores[1, 3:] = [np.nan, np.inf, -np.inf, -1], np.nan
-    metric = update(mode, Perplexity(from_logits, [-100, 99]), labels, scores, weights)
+    # In the first sequence, weights of 0 hide bad labels and bad scores.
+    labels[0, 2:] = [-7, 11, 2**30, 0]
+    scores[0, 2:, 0] = [np.nan, np.inf, -np.inf, -1]
+    # In the second, masked labels hide bad weights and bad scores.
+    labels[1, 3:] = [-100, 99, -100]
+    weights[1, 3:] = [1, np.nan, -1]
+    scores[1, 3:] = np.nan
+    metric = Perplexity(from_logits=from_logits, mask_token_id=[-100, 99])
+
+    update(mode, metric, labels, scores, weights)
+
     assert_close(metric.result(), expected)
 
 
 @every_mode
-@pytest.mark.parametrize("shape", [(), (4,), (4, 1), (1, 4), (4, 4), (4, 4, 1)])
-def test_weight_shapes_when_batch_equals_length(mode, shape):
-    labels, logits = batch((4, 4))
-    weights = np.random.default_rng(0).uniform(0.1, 3, shape).astype("float32")
-    full = weights.reshape((*shape, 1, 1)[:2])
-    metric = update(mode, Perplexity(True), labels, logits, weights)
-    assert_close(metric.result(), oracle.perplexity(labels, logits, full))
+@pytest.mark.parametrize(
+    ("given_shape", "meant_shape"),
+    [
+        pytest.param((), (1, 1), id="scalar"),
+        pytest.param((4,), (4, 1), id="vector, per sequence"),
+        pytest.param((4, 1), (4, 1), id="column, per sequence"),
+        pytest.param((1, 4), (1, 4), id="row, per position"),
+        pytest.param((4, 4), (4, 4), id="per token"),
+        pytest.param((4, 4, 1), (4, 4), id="per token, with a trailing axis"),
+    ],
+)
+def test_weights_apply_to_the_right_axis_when_batch_size_equals_length(
+    mode, given_shape, meant_shape
+):
+    labels, logits = batch(shape=(4, 4))
+    weights = np.random.default_rng(0).uniform(0.1, 3, given_shape).astype("float32")
+    metric = Perplexity(from_logits=True)
+
+    update(mode, metric, labels, logits, weights)
+
+    assert_close(metric.result(), oracle.perplexity(labels, logits, weights.reshape(meant_shape)))
 
 
-@pytest.mark.parametrize("weights", [2, True, [1, 1, 1], np.ones((3, 5), "bool"), np.uint8(7)])
+@pytest.mark.parametrize(
+    "weights",
+    [
+        pytest.param(2, id="int"),
+        pytest.param(True, id="bool"),
+        pytest.param([1, 1, 1], id="list"),
+        pytest.param(np.ones((3, 5), "bool"), id="boolean array"),
+        pytest.param(np.uint8(7), id="NumPy scalar"),
+    ],
+)
 def test_uniform_weights_change_nothing(weights):
     labels, logits = batch()
-    assert_close(Perplexity(True)(labels, logits, weights), oracle.perplexity(labels, logits))
+
+    result = Perplexity(from_logits=True)(labels, logits, sample_weight=weights)
+
+    assert_close(result, oracle.perplexity(labels, logits))
 
 
-@pytest.mark.parametrize("ids", [np.int64(3), [3], (3, -1), {3}, np.array([3]), range(3, 4)])
-def test_forms_of_mask_token_id(ids):
+@pytest.mark.parametrize(
+    "mask_token_id",
+    [
+        pytest.param(np.int64(3), id="NumPy scalar"),
+        pytest.param([3], id="list"),
+        pytest.param((3, -1), id="tuple"),
+        pytest.param({3}, id="set"),
+        pytest.param(np.array([3]), id="array"),
+        pytest.param(range(3, 4), id="range"),
+    ],
+)
+def test_a_masked_label_is_not_scored(mask_token_id):
     labels, logits = batch()
-    expected = oracle.perplexity(labels, logits, labels != 3)
-    assert_close(Perplexity(True, ids)(labels, logits), expected)
+
+    result = Perplexity(from_logits=True, mask_token_id=mask_token_id)(labels, logits)
+
+    assert_close(result, oracle.perplexity(labels, logits, weights=labels != 3))
 
 
 @every_mode
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint16", "uint32", "uint64", "float32"])
-def test_label_dtypes(mode, dtype):
-    labels, logits = batch(vocabulary=300)
-    labels %= 128 if dtype == "int8" else 256
-    labels[0, 0] = 100 if dtype == "int8" else 156  # 156 is -100 in eight bits.
-    metric = Perplexity(True, mask_token_id=[-100, 356])
-    update(mode, metric, labels.astype(dtype)[..., None], logits)
-    assert_close(metric.result(), oracle.perplexity(labels, logits))
-
-
-FORMS = {
-    "list": lambda x: x.tolist(),
-    "list of arrays": list,
-    "list of tensors": lambda x: [tensor(row) for row in x],
-    "fortran": np.asfortranarray,
-    "negative strides": lambda x: x[::-1].copy()[::-1],
-    "read-only": lambda x: np.broadcast_to(x, x.shape),
-    "big-endian": lambda x: x.astype(x.dtype.newbyteorder(">")),
-    "variable": lambda x: keras.Variable(tensor(x), dtype=x.dtype.name, trainable=False),
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("which", [(0,), (1,), (2,), (0, 1, 2)])
-def test_containers(form, which):
+@pytest.mark.parametrize("shape", [(0, 5), (3, 0)], ids=["no sequences", "no positions"])
+def test_an_empty_batch_adds_nothing(mode, shape):
+    empty_labels, empty_logits = batch(shape)
     labels, logits = batch()
-    given = labels.astype("int32"), logits, np.float32(labels % 3)
-    held = [FORMS[form](x) if i in which else tensor(x) for i, x in enumerate(given)]
-    assert_close(Perplexity(True)(*held), oracle.perplexity(*given))
+    metric = Perplexity(from_logits=True)
+
+    update(mode, metric, empty_labels, empty_logits)
+    after_empty_batch = metric.result()
+    after_next_batch = metric(labels, logits)
+
+    assert array(after_empty_batch) == 0
+    assert_close(after_next_batch, oracle.perplexity(labels, logits))
 
 
-@only("jax", "tensorflow")
-def test_torch_tensors_under_another_backend():
-    import torch
+def test_a_new_metric_gives_zero():
+    assert array(Perplexity().result()) == 0
 
+
+def test_empty_lists_give_zero():
+    result = Perplexity()([], [])
+
+    assert array(result) == 0
+
+
+def test_a_batch_of_weight_zero_gives_zero():
     labels, logits = batch()
-    held = torch.tensor(logits, requires_grad=True).bfloat16()
-    expected = oracle.perplexity(labels, held.detach().float().numpy())
-    assert_close(Perplexity(True)(torch.tensor(labels), held), expected)
 
+    result = Perplexity(from_logits=True)(labels, logits, sample_weight=0)
 
-def test_lists_of_whole_numbers_are_predictions_too():
-    assert_close(Perplexity()([0, 1], [[1, 1], [3, 1]]), math.sqrt(8))
-
-
-@every_mode
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
-def test_prediction_dtypes(mode, dtype):
-    labels, logits = batch(vocabulary=4000)
-    logits = logits.astype(dtype)
-    result = update(mode, Perplexity(True), labels, logits).result()
-    assert keras.backend.standardize_dtype(result.dtype) == "float32"
-    assert_close(result, oracle.perplexity(labels, logits), rtol=4e-6)
-
-
-def test_float64_predictions_are_not_narrowed():
-    assert_close(Perplexity(True)([0], np.array([[1e12, 1e12 + 1]])), 1 + math.e)
-
-
-@every_mode
-@pytest.mark.parametrize("dtype", ["bfloat16", "mixed_float16"])
-def test_a_narrow_metric_dtype_rounds_nothing(mode, dtype):
-    logits = np.zeros((1, 4000), "float32")
-    logits[0, 3001] = 20
-    metric = update(mode, Perplexity(True, dtype=dtype), [3001], logits)
-    assert_close(metric.result(), oracle.perplexity([3001], logits))
-    assert metric.variables[0].dtype == "float32"
-
-
-@every_mode
-@only("tensorflow", "torch", "numpy")
-def test_float64_is_honoured(mode):
-    labels, logits = batch()
-    metric = update(mode, Perplexity(True, dtype="float64"), labels, logits)
-    assert_close(metric.result(), oracle.perplexity(labels, logits), rtol=1e-13)
-
-
-@only("jax")
-def test_float64_on_jax():
-    labels, logits = batch()
-    expected = oracle.perplexity(labels, logits)
-    with pytest.warns(UserWarning, match="jax_enable_x64"):
-        metric = Perplexity(True, dtype="float64")
-    assert_close(metric(labels, logits), expected)
-    with framework.enable_x64():
-        for mode in ("eager", "jit"):
-            metric = update(mode, Perplexity(True, dtype="float64"), labels, logits)
-            assert_close(metric.result(), expected, rtol=1e-13)
-
-
-@every_mode
-@pytest.mark.parametrize("shape", [(0, 5), (3, 0)])
-def test_empty_batches(mode, shape):
-    metric = update(mode, Perplexity(True), *batch(shape))
-    assert array(metric.result()) == 0
-    assert_close(metric(*batch()), oracle.perplexity(*batch()))
-
-
-def test_nothing_scored_gives_zero():
-    assert array(Perplexity().result()) == array(Perplexity()([], [])) == 0
-    assert array(Perplexity(True)(*batch(), sample_weight=0)) == 0
+    assert array(result) == 0
 
 
 @only("torch")
-@pytest.mark.parametrize("vocabulary", [11, 5000, 200_000])  # One for each eager route.
-def test_no_graph_is_kept(vocabulary):
-    labels, logits = batch(vocabulary=vocabulary)
-    logits, weights = tensor(logits).requires_grad_(), tensor(np.ones(3)).requires_grad_()
-    metric = Perplexity(True)
-    result = metric(labels, logits * 2, weights)
+@pytest.mark.parametrize("vocab_size", [11, 5000, 200_000])  # Each takes another eager route.
+def test_the_metric_keeps_no_autograd_graph(vocab_size):
+    labels, logit_values = batch(vocabulary=vocab_size)
+    parameters = tensor(logit_values).requires_grad_()
+    logits = parameters * 2
+    weights = tensor(np.ones(3)).requires_grad_()
+    metric = Perplexity(from_logits=True)
+
+    result = metric(labels, logits, weights)
+
+    (state,) = metric.variables
     assert not result.requires_grad
-    assert metric.variables[0].value.grad_fn is None
-
-
-@only("jax", "tensorflow", "torch")
-def test_no_other_framework_is_imported():
-    script = (
-        "import sys, keras; before = set(sys.modules); import keras_perplexity as kp;"
-        "kp.Perplexity()([0], keras.ops.ones((1, 2)));"
-        "print(sorted((set(sys.modules) - before) & {'jax', 'tensorflow', 'torch', 'matplotlib'}))"
-    )
-    assert python("-c", script, KERAS_BACKEND=BACKEND).strip() == "[]"
+    assert state.value.grad_fn is None
