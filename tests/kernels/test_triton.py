@@ -1,8 +1,12 @@
-"""The Triton kernels: on a GPU if there is one, and in Triton's interpreter if not."""
+"""The Triton kernels: on a GPU if there is one, and in Triton's interpreter if not.
+
+The package chooses these kernels only on a GPU, so the tests that run anywhere call them directly.
+"""
 
 import importlib
 import math
 import sys
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
@@ -11,91 +15,201 @@ from support.helpers import array, assert_close, batch, framework, only, run, so
 
 from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
 
-# Triton is released for Linux alone. Its interpreter computes in NumPy, which warns.
 pytestmark = [
-    only("torch") if sys.platform == "linux" else only(),
+    only("torch"),
+    pytest.mark.skipif(sys.platform != "linux", reason="Triton is released only for Linux."),
+    # Triton's interpreter computes in NumPy, which warns of overflow.
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
 
+MIB = 2**20
 
-@pytest.fixture
-def kernels():
+# A loss near zero is the logarithm of a float32 total near 1, so its error is absolute.
+LOSS_ATOL = 1e-6
+# A gradient is rounded to the dtype of the logits. In float32, the error of `exp` dominates.
+GRADIENT_RTOL = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3}
+# The smallest entries of a gradient underflow in float16, whose smallest value is 6e-8.
+GRADIENT_ATOL = 1e-7
+# A row that overflows is shifted by a logit hundreds away, which costs `exp` some digits.
+OVERFLOWED_GRADIENT_RTOL = 2e-5
+
+
+class RowSums(NamedTuple):
+    """What the forward kernel returns for each row, as tensors."""
+
+    label_score: Any
+    shift: Any
+    total: Any
+
+    def losses(self, rows=...):
+        """Return the losses of the given rows of logits. Masked rows hold no meaningful value."""
+        label_logit = array(self.label_score)[rows]
+        shift = array(self.shift)[rows]
+        total = array(self.total)[rows]
+        return shift - label_logit + np.log(total)
+
+
+def kernel_module():
+    """Import the kernels late, so that this file can be collected without Triton."""
     return importlib.import_module("keras_perplexity._kernels.triton")
 
 
-VIEWS = {
-    "contiguous": lambda x: x,
-    "shifted": lambda x: x[:, :-1],
-    "every other class": lambda x: x[..., 1::2],
-    "transposed": lambda x: x.transpose(0, 2).contiguous().transpose(0, 2),
-    "four axes": lambda x: x.expand(2, *x.shape)[:, :, 1:],
-}
+def kernel_row_sums(scores, labels, scored, *, from_logits, dtype="float32"):
+    stacked = kernel_module().row_sums(scores, tensor(labels), tensor(scored), from_logits, dtype)
+    return RowSums(*stacked)
 
 
-@pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize(("width", "dtype"), [(7, "float32"), (45, "float16"), (4203, "float32")])
-def test_losses_and_gradients(kernels, view, width, dtype):
-    scores = VIEWS[view](tensor(batch((2, 3), width)[1].astype(dtype)))
-    before = array(scores)
-    labels = batch(scores.shape[:-1], scores.shape[-1])[0].astype("int32")
-    scored = np.arange(labels.size).reshape(labels.shape) != 1
-    rows = kernels.row_sums(scores, tensor(labels), tensor(scored), True, "float32")
-    target, shift, total = array(rows)[:, scored]
-    assert_close(shift - target + np.log(total), oracle.nll(labels, before)[scored], atol=1e-6)
-    factors = -framework.ones_like(rows[0]), rows[1], 1 / rows[2]
-    result = kernels.gradient(scores, tensor(labels), tensor(scored), factors, True)
-    tolerance = 1e-5 if dtype == "float32" else 1e-3
-    assert_close(result, oracle.gradient(labels, before, scored), tolerance, atol=1e-7)
-    assert (array(scores) == before).all()
+def kernel_gradient(logits, labels, scored, sums):
+    """Return the gradient of the summed losses, which is the softmax minus 1 at the label."""
+    label_factor = -framework.ones_like(sums.label_score)
+    term_factor = 1 / sums.total
+    factors = (label_factor, sums.shift, term_factor)
+    from_logits = True
+    return kernel_module().gradient(logits, tensor(labels), tensor(scored), factors, from_logits)
 
 
-def test_overflow_and_infinities(kernels):
-    logits = np.zeros((5, 50), "float32")
-    logits[:, 0], logits[3:, 49] = [-70, -1e4, -math.inf, 0, 0], [-math.inf, math.nan]
+@pytest.fixture
+def broken_triton(monkeypatch, both_installs):
+    """Make every launch fail. The package gives Triton up, which `both_installs` later undoes."""
+    monkeypatch.setattr(kernel_module(), "_launch", None)
+
+
+def contiguous(logits):
+    return logits
+
+
+def without_the_last_position(logits):
+    return logits[:, :-1]
+
+
+def every_other_logit(logits):
+    return logits[..., 1::2]
+
+
+def vocabulary_first_in_memory(logits):
+    return logits.transpose(0, 2).contiguous().transpose(0, 2)
+
+
+def four_axes(logits):
+    repeated = logits.expand(2, *logits.shape)
+    return repeated[:, :, 1:]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        contiguous,
+        without_the_last_position,
+        every_other_logit,
+        vocabulary_first_in_memory,
+        four_axes,
+    ],
+)
+@pytest.mark.parametrize(
+    ("vocab_size", "dtype"), [(7, "float32"), (45, "float16"), (4203, "float32")]
+)
+def test_any_view_gives_the_oracles_losses_and_gradient_and_is_unchanged(view, vocab_size, dtype):
+    _, whole_logits = batch(shape=(2, 3), vocabulary=vocab_size)
+    logits = view(tensor(whole_logits.astype(dtype)))
+    original_logits = array(logits)
+    labels, _ = batch(shape=logits.shape[:-1], vocabulary=logits.shape[-1])
+    labels = labels.astype("int32")
+    scored = np.ones(labels.shape, "bool")
+    scored.flat[1] = False
+
+    sums = kernel_row_sums(logits, labels, scored, from_logits=True)
+    gradient = kernel_gradient(logits, labels, scored, sums)
+
+    expected_losses = oracle.nll(labels, original_logits)
+    expected_gradient = oracle.gradient(labels, original_logits, weights=scored)
+    assert_close(sums.losses(scored), expected_losses[scored], atol=LOSS_ATOL)
+    assert_close(gradient, expected_gradient, rtol=GRADIENT_RTOL[dtype], atol=GRADIENT_ATOL)
+    assert (array(logits) == original_logits).all()
+
+
+def test_overflow_and_infinities_give_the_oracles_losses():
     labels = np.zeros(5, "int32")
-    tensors = map(tensor, (logits, labels, labels == 0))
-    target, shift, total = array(kernels.row_sums(*tensors, True, "float32"))
-    assert_close(shift - target + np.log(total), oracle.nll(labels, logits))
+    scored = np.ones(5, "bool")
+    logits = np.zeros((5, 50), "float32")
+    # The first three rows overflow when they are shifted by the label's logit.
+    logits[:3, 0] = [-70, -1e4, -math.inf]
+    logits[3, 49] = -math.inf
+    logits[4, 49] = math.nan
+
+    sums = kernel_row_sums(tensor(logits), labels, scored, from_logits=True)
+
+    assert_close(sums.losses(), oracle.nll(labels, logits))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_probabilities(kernels, dtype):
-    p = 3 * softmax(batch((3,), 50)[1]).astype(dtype)
-    p[1, 0], p[2, 20] = -1e-9, -1e-9
-    rows = array(kernels.row_sums(tensor(p), tensor([5] * 3), tensor([True] * 3), False, dtype))
-    assert_close(rows[2], [3, -math.inf, -math.inf])
-    assert_close(rows[0], p[:, 5])
+def test_probabilities_are_summed_and_a_negative_one_is_reported(dtype):
+    label = 5
+    labels = [label] * 3
+    scored = [True] * 3
+    _, logits = batch(shape=(3,), vocabulary=50)
+    probabilities = 3 * softmax(logits).astype(dtype)
+    # The kernel reads the ends of a row apart from its middle, so each gets a negative value.
+    probabilities[1, 0] = -1e-9
+    probabilities[2, 20] = -1e-9
+
+    sums = kernel_row_sums(tensor(probabilities), labels, scored, from_logits=False, dtype=dtype)
+
+    assert_close(sums.total, [3, -math.inf, -math.inf])
+    assert_close(sums.label_score, probabilities[:, label])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["eager", "inductor"])
-def test_more_than_two_billion_logits_without_a_copy(mode, routes):
+def test_more_than_two_billion_logits_are_scored_without_a_copy(mode, routes):
+    """The last rows lie past any offset that an int32 holds, so they are the ones to check."""
     torch = framework
-    logits = torch.randn((5, 2049, 262_147), dtype=torch.bfloat16, device="cuda")
-    labels = torch.randint(262_147, (5, 2048), device="cuda")
-    function = token_nll if mode == "eager" else torch.compile(token_nll, fullgraph=True)
-    function(labels, logits[:, :-1], True)
+    vocab_size = 262_147
+    logits = torch.randn((5, 2049, vocab_size), dtype=torch.bfloat16, device="cuda")
+    labels = torch.randint(vocab_size, (5, 2048), device="cuda")
+    score = token_nll
+    if mode == "inductor":
+        score = torch.compile(token_nll, fullgraph=True)
+    # The first call compiles, so it is kept out of the measurement.
+    score(labels, logits[:, :-1], from_logits=True)
     torch.cuda.reset_peak_memory_stats()
-    losses = function(labels, logits[:, :-1], True)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2**20
+
+    losses = score(labels, logits[:, :-1], from_logits=True)
+
+    temporary_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    last_labels = array(labels[-1, -4:])
+    last_logits = array(logits[-1, -5:-1])
+    assert temporary_bytes < MIB
     assert routes()[-1] == "triton"
-    last_labels, last = array(labels[-1, -4:]), array(logits[-1, -5:-1])
-    assert_close(losses[-1, -4:], oracle.nll(last_labels, last))
-    TokenCrossentropy(reduction="sum")(labels, logits.requires_grad_()[:, :-1]).backward()
-    assert_close(logits.grad[-1, -5:-1], oracle.gradient(last_labels, last, 1), rtol=4e-3)
+    assert_close(losses[-1, -4:], oracle.nll(last_labels, last_logits))
+
+    # The gradient is checked in the same test, because these logits take 5 GiB.
+    logits.requires_grad_()
+    TokenCrossentropy(reduction="sum")(labels, logits[:, :-1]).backward()
+
+    expected_gradient = oracle.gradient(last_labels, last_logits, weights=1)
+    assert_close(logits.grad[-1, -5:-1], expected_gradient, rtol=GRADIENT_RTOL["bfloat16"])
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("both_installs")  # It restores what is installed.
-def test_the_blocked_path_serves_when_triton_fails(kernels, monkeypatch):
-    monkeypatch.setattr(kernels, "_launch", None)
-    labels, logits = batch((3, 37), 50_257)
+@pytest.mark.usefixtures("broken_triton")
+def test_a_failing_triton_warns_once_and_a_slower_path_serves_all_later_calls():
+    labels, logits = batch(shape=(3, 37), vocabulary=50_257)
     logits[0, 0, labels[0, 0]] = -200
+    trained_logits = tensor(logits).requires_grad_()
+
+    def losses_of(labels, logits):
+        return token_nll(labels, logits, from_logits=True)
+
     with pytest.warns(UserWarning, match="slower path"):
-        result = Perplexity(True)(tensor(labels), tensor(logits))
+        result = Perplexity(from_logits=True)(tensor(labels), tensor(logits))
+    compiled_losses = run("inductor", losses_of, labels, logits)
+    TokenCrossentropy(reduction="sum")(labels, trained_logits).backward()
+
     assert_close(result, oracle.perplexity(labels, logits))
-    losses = run("inductor", lambda y, x: token_nll(y, x, True), labels, logits)
-    assert_close(losses, oracle.nll(labels, logits))
-    held = tensor(logits).requires_grad_()
-    TokenCrossentropy(reduction="sum")(labels, held).backward()
-    assert_close(held.grad, oracle.gradient(labels, logits, 1), rtol=2e-5, atol=1e-7)
+    assert_close(compiled_losses, oracle.nll(labels, logits))
+    assert_close(
+        trained_logits.grad,
+        oracle.gradient(labels, logits, weights=1),
+        rtol=OVERFLOWED_GRADIENT_RTOL,
+        atol=GRADIENT_ATOL,
+    )
