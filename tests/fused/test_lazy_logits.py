@@ -1,300 +1,199 @@
-"""`LazyLogits`: values and gradients against float64, through tiles and through built logits."""
+"""`LazyLogits` as the predictions of the metrics and functions: values, masks and bad input.
+
+The loss and its gradients are tested in test_gradients.py, and memory and work in test_cost.py.
+"""
 
 import keras
 import numpy as np
 import pytest
+from fused.common import exact_logits, head_inputs, taking_route
 from support import oracle
-from support.helpers import (
-    BACKEND,
-    array,
-    assert_close,
-    every_mode,
-    framework,
-    grad,
-    only,
-    run,
-    tensor,
-    trains,
-    update,
-)
+from support.helpers import BACKEND, array, assert_close, every_mode, tensor, update
 
-from keras_perplexity import (
-    BitsPerByte,
-    LazyLogits,
-    Perplexity,
-    TokenCrossentropy,
-    perplexity,
-    token_nll,
-)
-from keras_perplexity._kernels import routes as _routes
+from keras_perplexity import BitsPerByte, LazyLogits, Perplexity, perplexity, token_nll
+
+MASK_ID = -1
+SEQUENCE_WEIGHTS = np.float32([2, 1, 3])
+
+# Perplexity is `exp(loss)`, so a float32 matmul's error in a loss near 10 grows tenfold.
+PERPLEXITY_RTOL = 5e-6
+# A confident prediction has a loss near zero, which is held to one float32 rounding of 1.
+NEAR_ZERO_LOSS_ATOL = 1e-7
+
+# In these modes the size of a batch is not fixed when the code is traced.
+MODES_OF_ANY_SIZE = ["eager"]
+if BACKEND == "tensorflow":
+    MODES_OF_ANY_SIZE.append("unknown sizes")
 
 
-def problem(shape=(3, 5), vocabulary=2100, width=6, seed=0):
-    rng = np.random.default_rng(seed)
-    shapes = (*shape, width), (width, vocabulary), (vocabulary,)
-    arrays = [rng.standard_normal(s, dtype="float32") for s in shapes]
-    return rng.integers(vocabulary, size=shape, dtype="int32"), *arrays
+@pytest.fixture
+def inputs():
+    """Inputs with a masked sequence, and a token that a bias of -inf rules out."""
+    inputs = head_inputs()
+    ruled_out_token = (inputs.labels[0, 0] + 1) % len(inputs.bias)
+    inputs.bias[ruled_out_token] = -np.inf
+    inputs.labels[2] = MASK_ID
+    return inputs
 
 
-def logits_of(hidden, kernel, bias=0, cap=None):
-    with np.errstate(invalid="ignore"):
-        x = hidden.astype("float64") @ kernel.astype("float64") + np.asarray(bias, "float64")
-    return x if cap is None else cap * np.tanh(x / cap)
+def exact_weighted_perplexity(inputs):
+    logits = exact_logits(inputs.hidden, inputs.kernel, inputs.bias)
+    token_weights = np.where(inputs.labels == MASK_ID, 0, SEQUENCE_WEIGHTS[:, None])
+    return oracle.perplexity(inputs.labels, logits, weights=token_weights)
 
 
-def taking(route, mode):
-    return _routes.using("tiles_operator" if (route, mode) == ("tiles", "compile") else route)
+def perplexity_of_hidden_states(inputs, **options):
+    """Return a metric that takes hidden states, as `update` can pass only arrays to a step."""
+    kernel = tensor(inputs.kernel)
+    bias = tensor(inputs.bias)
 
-
-def value_and_gradients(mode, function, arrays, *rest):
-    """Of `function(*arrays, *rest)`, with respect to `arrays`."""
-    count = len(arrays)
-    if BACKEND == "torch":
-        leaves = [tensor(x).requires_grad_() for x in arrays]
-        value = run(mode, lambda *rest: function(*leaves, *rest), *rest)
-        return value, framework.autograd.grad(value, leaves)
-    if BACKEND == "jax":
-        return run(mode, framework.value_and_grad(function, range(count)), *arrays, *rest)
-    if BACKEND == "numpy":
-        return function(*arrays, *rest), None
-
-    def step(*tensors):
-        weights = [
-            framework.ensure_shape(x, a.shape)
-            for x, a in zip(tensors[1:count], arrays[1:], strict=True)
-        ]
-        with framework.GradientTape() as tape:
-            tape.watch([tensors[0], *weights])
-            value = function(tensors[0], *weights, *tensors[count:])
-        return value, tape.gradient(value, [tensors[0], *weights])
-
-    return run(mode, step, *arrays, *rest)
-
-
-CASES = {
-    # Route, tokens, vocabulary, soft cap, transposed, bias, dtype.
-    "built": ("built_logits", (3, 5), 11, 3.0, True, True, "float32"),
-    "blocks and a rest": ("tiles", (3, 500), 4099, None, False, True, "float32"),
-    "capped and tied": ("tiles", (2, 9), 2100, 4.0, True, False, "bfloat16"),
-}
-
-
-@every_mode
-@pytest.mark.parametrize("case", CASES)
-def test_values_and_gradients(mode, case, routes):
-    route, shape, vocabulary, cap, transposed, has_bias, dtype = CASES[case]
-    labels, hidden, kernel, bias = problem(shape, vocabulary)
-    weights = np.float32(labels % 7) / 3
-    labels[0, :2], labels[1, :2], weights[1, :2] = -100, [0, vocabulary - 1], 1
-    hidden[0, 2] *= 1 if cap else 100  # A loss of hundreds.
-    weights[0, 2], scored = 1, (weights != 0) & (labels >= 0) | (hidden[..., 0] == hidden[0, 2, 0])
-    hidden[~scored] = np.nan
-    hidden, kernel, bias = (x.astype(dtype) for x in (hidden, kernel, bias * has_bias))
-    arrays = [hidden, kernel.T.copy() if transposed else kernel, bias][: 2 + has_bias]
-    loss = TokenCrossentropy(-100, "sum")
-
-    def function(*args):
-        *parts, labels, weights = args
-        return loss(labels, LazyLogits(*parts, soft_cap=cap, transposed=transposed), weights)
-
-    with taking(route, mode):
-        value, gradients = value_and_gradients(mode, function, arrays, labels, weights)
-    assert routes()[0].startswith(route)
-    clean = np.where(scored[..., None], hidden.astype("float64"), 0)
-    logits = logits_of(clean, kernel, bias, cap)
-    assert_close(value, (weights * oracle.nll(labels, logits, scored=scored)).sum())
-    if gradients is None:
-        return
-    of_logits = oracle.gradient(labels, logits, weights * scored)
-    of_logits *= 1 if cap is None else 1 - (logits / cap) ** 2
-    of_kernel = np.einsum("bli,blv->iv", clean, of_logits)
-    expected = [of_logits @ kernel.astype("float64").T, of_kernel.T if transposed else of_kernel]
-    rtol = 1e-4 if dtype == "float32" else 5e-3
-    for result, exact in zip(gradients, [*expected, of_logits.sum((0, 1))], strict=False):
-        assert keras.backend.standardize_dtype(result.dtype) == dtype
-        assert_close(result, exact, rtol, atol=2e-6 * abs(exact).max())
-    assert (array(gradients[0])[~scored] == 0).all()
-
-
-@every_mode
-def test_metrics_and_functions_with_every_kind_of_mask(mode):
-    labels, hidden, kernel, bias = problem()
-    bias[(labels[0, 0] + 1) % 2100], labels[2] = -np.inf, -1
-    weights, logits = np.float32([2, 1, 3]), logits_of(hidden, kernel, bias)
-    exact = oracle.perplexity(labels, logits, weights[:, None] * (labels >= 0))
-    parts = tensor(kernel), tensor(bias)
-
-    class Lazy(Perplexity):
+    class PerplexityOfHiddenStates(Perplexity):
         def update_state(self, y_true, y_pred, sample_weight=None):
-            super().update_state(y_true, LazyLogits(y_pred, *parts), sample_weight)
+            super().update_state(y_true, LazyLogits(y_pred, kernel, bias), sample_weight)
 
-    with taking("tiles", mode):
-        metric = update(mode, Lazy(mask_token_id=-1), labels, hidden, weights)
-        assert_close(metric.result(), exact, rtol=5e-6)
-        nothing = update(mode, Lazy(), labels, hidden, 0 * weights)
-        assert array(nothing.result()) == 0
-        if mode in ("eager", "unknown sizes"):
-            assert array(update(mode, Lazy(), labels[:0], hidden[:0]).result()) == 0
-    if mode == "eager":
-        lazy = LazyLogits(hidden.tolist(), keras.Variable(kernel), bias)
-        assert_close(
-            token_nll(labels, lazy, mask_token_id=-1), oracle.nll(labels, logits, True, labels >= 0)
-        )
-        assert_close(perplexity(labels, lazy, weights, mask_token_id=-1), exact, rtol=5e-6)
-        assert_close(BitsPerByte([2] * 2100, False, -1)(labels, lazy, weights), np.log2(exact) / 2)
+    return PerplexityOfHiddenStates(**options)
 
 
-@trains
-@pytest.mark.parametrize("count", [1, 128, 129, 767, 768, 1025, 1792, 1900])
-def test_any_number_of_scored_rows_anywhere(count):
-    """Around the sizes of the blocks. The first row fills them up, and holds NaN."""
-    labels, hidden, kernel, _ = problem((1901,), vocabulary=9, seed=count)
-    labels[[0, *np.random.default_rng(count).permutation(1900)[count:] + 1]] = -1
-    logits, loss = logits_of(hidden, kernel), TokenCrossentropy(-1, "sum")
-    of_logits = oracle.gradient(labels, logits, labels >= 0)
-    expected = oracle.nll(labels, logits, scored=labels >= 0).sum()
-    exact = of_logits @ kernel.T, hidden.T @ of_logits
-    hidden[labels < 0] = np.nan
-    with _routes.using("tiles"):
-        value, gradients = value_and_gradients(
-            "eager", lambda h, k, y: loss(y, LazyLogits(h, k)), [hidden, kernel], labels
-        )
-    assert_close(value, expected)
-    for result, gradient in zip(gradients, exact, strict=True):
-        assert_close(result, gradient, 1e-4, atol=2e-6 * abs(gradient).max())
+def lazy_logits_of_mixed_types(inputs):
+    """Return `LazyLogits` of a list, a Keras variable and a NumPy array."""
+    return LazyLogits(inputs.hidden.tolist(), keras.Variable(inputs.kernel), inputs.bias)
 
 
-@trains
-def test_one_hidden_state_without_other_axes():
-    label, hidden, kernel, _ = problem(())
-    with _routes.using("tiles"):
-        result = grad(lambda x: TokenCrossentropy()(label, LazyLogits(x, kernel)))(tensor(hidden))
-    expected = oracle.gradient(label[None], logits_of(hidden, kernel)[None], 1)[0] @ kernel.T
-    assert_close(result, expected, atol=1e-5)
+@every_mode
+def test_the_metric_honours_masked_labels_and_sequence_weights(mode, inputs):
+    metric = perplexity_of_hidden_states(inputs, mask_token_id=MASK_ID)
+
+    with taking_route("tiles", mode):
+        update(mode, metric, inputs.labels, inputs.hidden, SEQUENCE_WEIGHTS)
+
+    assert_close(metric.result(), exact_weighted_perplexity(inputs), rtol=PERPLEXITY_RTOL)
 
 
-@trains
-def test_nothing_scored_has_a_gradient_of_zero():
-    labels, *arrays = problem()
-    loss = TokenCrossentropy(0)
-    with _routes.using("tiles"):
-        value, gradients = value_and_gradients(
-            "eager", lambda *args: loss(args[-1], LazyLogits(*args[:-1])), arrays, 0 * labels
-        )
-    assert [abs(array(x)).max() for x in (value, *gradients)] == [0] * 4
+@every_mode
+def test_weights_of_zero_leave_the_metric_empty(mode, inputs):
+    metric = perplexity_of_hidden_states(inputs)
+    zero_weights = np.zeros_like(SEQUENCE_WEIGHTS)
+
+    with taking_route("tiles", mode):
+        update(mode, metric, inputs.labels, inputs.hidden, zero_weights)
+
+    assert array(metric.result()) == 0
 
 
-def test_extreme_logits():
-    """The kernel holds the logits of three rows, which one-hot states pick."""
-    labels, kernel = np.array([0, 1, 2099]), problem(width=3)[2]
-    kernel[0] += 1e6
-    kernel[1, 1], kernel[2, 2099] = -1e9, 40
-    with _routes.using("tiles"):
-        losses = token_nll(labels, LazyLogits(np.eye(3, dtype="float32"), kernel))
-    assert_close(losses, oracle.nll(labels, kernel), atol=1e-7)
+@pytest.mark.parametrize("mode", MODES_OF_ANY_SIZE)
+def test_an_empty_batch_leaves_the_metric_empty(mode, inputs):
+    metric = perplexity_of_hidden_states(inputs)
+
+    with taking_route("tiles", mode):
+        update(mode, metric, inputs.labels[:0], inputs.hidden[:0])
+
+    assert array(metric.result()) == 0
 
 
-@trains
-def test_a_confident_prediction_keeps_its_digits():
-    labels, hidden, kernel, bias = problem()
-    labels[:], bias[7] = 7, 40
-    loss = TokenCrossentropy(reduction="sum")
-    with _routes.using("tiles"):
-        value, (*_, of_bias) = value_and_gradients(
-            "eager", lambda *args: loss(labels, LazyLogits(*args)), [hidden, kernel, bias]
-        )
-    logits = logits_of(hidden, kernel, bias)
-    others = np.delete(np.exp(logits - logits[..., 7:8]), 7, -1).sum()
-    assert others < 1e-6
-    assert_close([array(value), -array(of_bias)[7]], [others, others], rtol=1e-4)
+def test_token_nll_takes_lazy_logits(inputs):
+    lazy_logits = lazy_logits_of_mixed_types(inputs)
+
+    losses = token_nll(inputs.labels, lazy_logits, mask_token_id=MASK_ID)
+
+    logits = exact_logits(inputs.hidden, inputs.kernel, inputs.bias)
+    scored = inputs.labels != MASK_ID
+    assert_close(losses, oracle.nll(inputs.labels, logits, scored=scored))
 
 
-@only("torch")
-def test_a_retained_graph_gives_its_gradient_again():
-    labels, hidden, kernel, _ = problem()
-    leaf = tensor(hidden).requires_grad_()
-    with _routes.using("tiles"):
-        value = TokenCrossentropy()(labels, LazyLogits(leaf, kernel))
-    results = [framework.autograd.grad(n * value, leaf, retain_graph=True)[0] for n in (1, 2, 3)]
-    expected = oracle.gradient(labels, logits_of(hidden, kernel), 1 / labels.size) @ kernel.T
-    for n, result in enumerate(results, 1):
-        assert_close(result, n * expected, atol=1e-6)
+def test_the_perplexity_function_takes_lazy_logits(inputs):
+    lazy_logits = lazy_logits_of_mixed_types(inputs)
+
+    result = perplexity(inputs.labels, lazy_logits, SEQUENCE_WEIGHTS, mask_token_id=MASK_ID)
+
+    assert_close(result, exact_weighted_perplexity(inputs), rtol=PERPLEXITY_RTOL)
+
+
+def test_bits_per_byte_takes_lazy_logits_whatever_from_logits_says(inputs):
+    bytes_per_token = 2
+    token_bytes = [bytes_per_token] * len(inputs.bias)
+    metric = BitsPerByte(token_bytes, from_logits=False, mask_token_id=MASK_ID)
+
+    result = metric(inputs.labels, lazy_logits_of_mixed_types(inputs), SEQUENCE_WEIGHTS)
+
+    bits_per_token = np.log2(exact_weighted_perplexity(inputs))
+    assert_close(result, bits_per_token / bytes_per_token)
 
 
 def test_the_keras_mask_of_the_hidden_states_applies():
-    labels, _, kernel, _ = problem()
-    hidden = keras.layers.Embedding(3, 6, mask_zero=True)(labels % 3)
-    expected = oracle.perplexity(labels, logits_of(array(hidden), kernel), labels % 3 != 0)
-    assert_close(Perplexity()(labels, LazyLogits(hidden, kernel)), expected)
+    inputs = head_inputs()
+    token_ids = inputs.labels % 3
+    embedding = keras.layers.Embedding(input_dim=3, output_dim=6, mask_zero=True)
+    hidden = embedding(token_ids)
+
+    result = Perplexity()(inputs.labels, LazyLogits(hidden, inputs.kernel))
+
+    logits = exact_logits(array(hidden), inputs.kernel)
+    assert_close(result, oracle.perplexity(inputs.labels, logits, weights=token_ids != 0))
 
 
-@pytest.mark.parametrize(
-    ("message", "change"),
-    [
-        (r"\(width, vocabulary\).*\(2100, 6\)", lambda y, h, k, b: (y, h, k.T, b)),
-        (r"`bias` of \(vocabulary,\)", lambda y, h, k, b: (y, h, k, b[1:])),
-        ("needs floats", lambda y, h, k, b: (y, h, k.astype("int8"), b)),
-        ("soft_cap", lambda y, h, k, b: (y, h, k, b, 0)),
-        ("shift both", lambda y, h, k, b: (y[:, 1:], h, k, b)),
-        (r"Received: 2100 at position \(0, 0\)", lambda y, h, k, b: (0 * y + 2100, h, k, b)),
-    ],
-)
-def test_bad_input(message, change):
-    labels, *parts = change(*problem())
-    with pytest.raises(ValueError, match=message):
-        Perplexity()(labels, LazyLogits(*parts))
+def test_extreme_logits_give_the_oracles_losses():
+    labels = np.array([0, 1, 2099])
+    logits = head_inputs(hidden_size=3).kernel
+    # One row lies far from zero, one has a most unlikely label, and one a most likely label.
+    logits[0] += 1e6
+    logits[1, labels[1]] = -1e9
+    logits[2, labels[2]] = 40
+    # One-hot hidden states pick the rows of the kernel, so the kernel holds the logits.
+    lazy_logits = LazyLogits(hidden=np.eye(3, dtype="float32"), kernel=logits)
+
+    with taking_route("tiles"):
+        losses = token_nll(labels, lazy_logits)
+
+    assert_close(losses, oracle.nll(labels, logits), atol=NEAR_ZERO_LOSS_ATOL)
 
 
-@only("torch", "tensorflow")
-def test_a_second_derivative_is_refused():
-    labels, hidden, kernel, _ = problem()
-    first = grad(lambda x: TokenCrossentropy()(labels, LazyLogits(x, kernel)))
-    with _routes.using("tiles"), pytest.raises(NotImplementedError, match="second derivatives"):
-        grad(lambda x: keras.ops.sum(first(x)))(tensor(hidden))
+def score(inputs, **options):
+    lazy_logits = LazyLogits(inputs.hidden, inputs.kernel, inputs.bias, **options)
+    return Perplexity()(inputs.labels, lazy_logits)
 
 
-@only("tensorflow")
-def test_a_function_that_was_traced_before_the_tape():
-    labels, hidden, kernel, _ = problem()
-    loss = TokenCrossentropy(reduction="sum")
-    with _routes.using("tiles"):
-        function = framework.function(lambda x: loss(labels, LazyLogits(x, kernel)))
-        function(tensor(hidden))
-    expected = oracle.gradient(labels, logits_of(hidden, kernel), 1) @ kernel.T
-    assert_close(grad(function)(tensor(hidden)), expected, atol=1e-5)
+def test_a_kernel_with_its_axes_swapped_is_refused():
+    inputs = head_inputs()
+    inputs.kernel = inputs.kernel.T
+
+    with pytest.raises(ValueError, match=r"\(width, vocabulary\).*\(2100, 6\)"):
+        score(inputs)
 
 
-@only("tensorflow")
-def test_the_number_of_scored_rows_is_no_constant_of_the_compiled_program():
-    from keras_perplexity._fused import tiles
+def test_a_bias_of_another_size_than_the_vocabulary_is_refused():
+    inputs = head_inputs()
+    inputs.bias = inputs.bias[1:]
 
-    labels, hidden, kernel, _ = map(tensor, problem((1024,)))
-    head = tiles.Head(None, False, "float32")
-    arguments = head, tiles._CPU, True, True, labels >= 0, labels, hidden, kernel
-    program = framework.function(tiles._forward, jit_compile=True, autograph=False)
-    text = program.experimental_get_compiler_ir(*arguments)("hlo")
-    assert "entry_computation_layout={(pred[1024]{0}, s32[1024]{0}, " in text
+    with pytest.raises(ValueError, match=r"`bias` of \(vocabulary,\)"):
+        score(inputs)
 
 
-@only("jax")
-@pytest.mark.parametrize("training", [False, True])
-def test_memory_of_a_compiled_step(training):
-    """The hidden states alone take 512 MiB."""
-    spec, loss = framework.ShapeDtypeStruct, TokenCrossentropy()
-    lazy = LazyLogits(spec((32, 4096, 1024), "float32"), spec((1024, 262_144), "float32"))
-    step = framework.jit(framework.grad(loss, 1) if training else loss)
-    memory = step.lower(spec((32, 4096), "int32"), lazy).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 32 * 2**20
+def test_a_kernel_of_integers_is_refused():
+    inputs = head_inputs()
+    inputs.kernel = inputs.kernel.astype("int8")
+
+    with pytest.raises(ValueError, match="needs floats"):
+        score(inputs)
 
 
-@only("torch")
-@pytest.mark.parametrize(("frozen", "products"), [(True, 2), (False, 4)])
-def test_masked_rows_cost_no_product(frozen, products):
-    from torch.utils.flop_counter import FlopCounterMode
+def test_a_soft_cap_of_zero_is_refused():
+    inputs = head_inputs()
 
-    labels, hidden, kernel, _ = problem((100,), 50_000)
-    labels[10:] = -1
-    lazy = LazyLogits(tensor(hidden).requires_grad_(), tensor(kernel).requires_grad_(not frozen))
-    with FlopCounterMode(display=False) as counter:
-        TokenCrossentropy(-1)(labels, lazy).backward()
-    assert counter.get_total_flops() == products * 2 * 10 * 6 * 50_000
+    with pytest.raises(ValueError, match="soft_cap"):
+        score(inputs, soft_cap=0)
+
+
+def test_labels_that_were_shifted_without_the_hidden_states_are_refused():
+    inputs = head_inputs()
+    inputs.labels = inputs.labels[:, 1:]
+
+    with pytest.raises(ValueError, match="shift both"):
+        score(inputs)
+
+
+def test_a_label_outside_the_vocabulary_is_refused():
+    inputs = head_inputs(vocab_size=2100)
+    inputs.labels[:] = 2100
+
+    with pytest.raises(ValueError, match=r"Received: 2100 at position \(0, 0\)"):
+        score(inputs)

@@ -1,0 +1,348 @@
+"""The loss of `LazyLogits` and its gradients, against float64.
+
+Small logits are built and then scored like any others. Large ones are worked through in tiles,
+which have a backward pass of their own.
+"""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import pytest
+from fused.common import exact_logits, head_inputs, taking_route
+from support import oracle
+from support.helpers import (
+    BACKEND,
+    array,
+    assert_close,
+    every_mode,
+    framework,
+    grad,
+    only,
+    run,
+    tensor,
+    trains,
+)
+
+from keras_perplexity import LazyLogits, TokenCrossentropy
+
+MASK_ID = -100
+
+# A float32 gradient inherits the error of `exp` on large logits. A bfloat16 one has 8 bits.
+GRADIENT_RTOL = {"float32": 1e-4, "bfloat16": 5e-3}
+# An entry of a gradient is a sum whose terms cancel, so its error follows the largest entry.
+ATOL_PER_LARGEST_ENTRY = 2e-6
+# For the same reason, gradients of the hidden states have an absolute bound. Their entries are
+# of order 1 for a summed loss, and some ten times smaller for a mean over the default batch.
+SUMMED_LOSS_ATOL = 1e-5
+MEAN_LOSS_ATOL = 1e-6
+# A tiny loss is `exp` of logits near -40, whose float32 rounding becomes its relative error.
+TINY_LOSS_RTOL = 1e-4
+
+
+class Outputs(NamedTuple):
+    loss: Any
+    # The gradients have the names of the parameters. The NumPy backend computes none.
+    gradients: dict[str, Any] | None
+
+
+def differentiate_on_jax(mode, loss_of, parameters, data):
+    def step(*tensors):
+        parameter_tensors = dict(zip(parameters, tensors[len(data) :], strict=True))
+        return framework.value_and_grad(loss_of)(parameter_tensors, *tensors[: len(data)])
+
+    loss, gradients = run(mode, step, *data, *parameters.values())
+    return Outputs(loss, gradients)
+
+
+def differentiate_on_tensorflow(mode, loss_of, parameters, data):
+    def step(*tensors):
+        watched = dict(zip(parameters, tensors[len(data) :], strict=True))
+        # A model's weights have known shapes, even where the size of a batch is unknown.
+        for name in parameters:
+            if name != "hidden":
+                watched[name] = framework.ensure_shape(watched[name], parameters[name].shape)
+        with framework.GradientTape() as tape:
+            tape.watch(watched)
+            loss = loss_of(watched, *tensors[: len(data)])
+        return loss, tape.gradient(loss, watched)
+
+    loss, gradients = run(mode, step, *data, *parameters.values())
+    return Outputs(loss, gradients)
+
+
+def differentiate_on_torch(mode, loss_of, parameters, data):
+    leaves = {name: tensor(values).requires_grad_() for name, values in parameters.items()}
+
+    def forward(*data_tensors):
+        return loss_of(leaves, *data_tensors)
+
+    loss = run(mode, forward, *data)
+    gradients = framework.autograd.grad(loss, list(leaves.values()))
+    return Outputs(loss, dict(zip(leaves, gradients, strict=True)))
+
+
+def differentiate(mode, loss_of, parameters, *data):
+    """Return `loss_of(parameters, *data)` and its gradient by each parameter.
+
+    `parameters` maps the names of the arguments of `LazyLogits` to NumPy arrays.
+    """
+    if BACKEND == "jax":
+        return differentiate_on_jax(mode, loss_of, parameters, data)
+    if BACKEND == "tensorflow":
+        return differentiate_on_tensorflow(mode, loss_of, parameters, data)
+    if BACKEND == "torch":
+        return differentiate_on_torch(mode, loss_of, parameters, data)
+    return Outputs(loss_of(parameters, *data), gradients=None)
+
+
+def exact_outputs(parameters, labels, token_weights, *, soft_cap=None, transposed=False):
+    """Return the weighted sum of the losses and its gradients, by the chain rule in float64."""
+    scored = token_weights != 0
+    hidden = np.where(scored[..., None], parameters["hidden"].astype("float64"), 0)
+    kernel = parameters["kernel"].astype("float64")
+    if transposed:
+        kernel = kernel.T
+    logits = exact_logits(hidden, kernel, parameters.get("bias"), soft_cap)
+    losses = oracle.nll(labels, logits, scored=scored)
+
+    logits_grad = oracle.gradient(labels, logits, token_weights)
+    if soft_cap is not None:
+        logits_grad *= 1 - (logits / soft_cap) ** 2
+    hidden_rows = hidden.reshape(labels.size, -1)
+    logits_grad_rows = logits_grad.reshape(labels.size, -1)
+    kernel_grad = hidden_rows.T @ logits_grad_rows
+    if transposed:
+        kernel_grad = kernel_grad.T
+
+    gradients = {"hidden": logits_grad @ kernel.T, "kernel": kernel_grad}
+    if "bias" in parameters:
+        gradients["bias"] = logits_grad_rows.sum(axis=0)
+    return Outputs(loss=(token_weights * losses).sum(), gradients=gradients)
+
+
+def assert_gradients_match(actual, expected, dtype):
+    for name, expected_gradient in expected.gradients.items():
+        gradient = actual.gradients[name]
+        atol = ATOL_PER_LARGEST_ENTRY * abs(expected_gradient).max()
+        assert keras.backend.standardize_dtype(gradient.dtype) == dtype
+        assert_close(gradient, expected_gradient, rtol=GRADIENT_RTOL[dtype], atol=atol)
+
+
+def exact_hidden_gradient(inputs, token_weight):
+    """Return the gradient by the hidden states, for a head with no bias and no masked label."""
+    logits = exact_logits(inputs.hidden, inputs.kernel)
+    logits_grad = oracle.gradient(inputs.labels, logits, weights=token_weight)
+    return logits_grad @ inputs.kernel.T
+
+
+class HeadCase(NamedTuple):
+    """A kind of head, the size of its batch, and the route on which it is tested."""
+
+    route: str
+    token_shape: tuple[int, int]
+    vocab_size: int
+    soft_cap: float | None = None
+    transposed: bool = False
+    has_bias: bool = True
+    dtype: str = "float32"
+
+
+HEAD_CASES = {
+    "built logits": HeadCase(
+        route="built_logits", token_shape=(3, 5), vocab_size=11, soft_cap=3.0, transposed=True
+    ),
+    "whole and partial tiles": HeadCase(route="tiles", token_shape=(3, 500), vocab_size=4099),
+    "capped and tied in bfloat16": HeadCase(
+        route="tiles",
+        token_shape=(2, 9),
+        vocab_size=2100,
+        soft_cap=4.0,
+        transposed=True,
+        has_bias=False,
+        dtype="bfloat16",
+    ),
+}
+
+
+class WeightedBatch(NamedTuple):
+    parameters: dict[str, np.ndarray]
+    labels: np.ndarray
+    sample_weight: np.ndarray
+    scored: np.ndarray
+
+
+def awkward_batch(case):
+    """Return a batch with masked labels, uneven weights, and NaN in each row that is not scored."""
+    inputs = head_inputs(case.token_shape, case.vocab_size)
+    labels = inputs.labels
+    sample_weight = (labels % 7).astype("float32") / 3
+    labels[0, :2] = MASK_ID
+    # The first and the last token of the vocabulary are both scored.
+    labels[1, :2] = [0, case.vocab_size - 1]
+    sample_weight[1, :2] = 1
+    # One scored token has a loss of hundreds, where no soft cap rules that out.
+    sample_weight[0, 2] = 1
+    if case.soft_cap is None:
+        inputs.hidden[0, 2] *= 100
+    scored = (sample_weight != 0) & (labels != MASK_ID)
+    inputs.hidden[~scored] = np.nan
+
+    parameters = {"hidden": inputs.hidden, "kernel": inputs.kernel}
+    if case.transposed:
+        parameters["kernel"] = inputs.kernel.T.copy()
+    if case.has_bias:
+        parameters["bias"] = inputs.bias
+    parameters = {name: values.astype(case.dtype) for name, values in parameters.items()}
+    return WeightedBatch(parameters, labels, sample_weight, scored)
+
+
+@every_mode
+@pytest.mark.parametrize("case", HEAD_CASES.values(), ids=HEAD_CASES.keys())
+def test_the_loss_and_its_gradients_match_the_oracle(mode, case, routes):
+    data = awkward_batch(case)
+    head_options = {"soft_cap": case.soft_cap, "transposed": case.transposed}
+    loss = TokenCrossentropy(mask_token_id=MASK_ID, reduction="sum")
+
+    def loss_of(parameters, labels, sample_weight):
+        return loss(labels, LazyLogits(**parameters, **head_options), sample_weight)
+
+    with taking_route(case.route, mode):
+        actual = differentiate(mode, loss_of, data.parameters, data.labels, data.sample_weight)
+
+    token_weights = np.where(data.scored, data.sample_weight, 0)
+    expected = exact_outputs(data.parameters, data.labels, token_weights, **head_options)
+    assert routes()[0].startswith(case.route)
+    assert_close(actual.loss, expected.loss)
+    if BACKEND != "numpy":
+        assert_gradients_match(actual, expected, case.dtype)
+        hidden_grad = array(actual.gradients["hidden"])
+        assert (hidden_grad[~data.scored] == 0).all()
+
+
+def differentiate_through_tiles(loss, parameters, labels):
+    def loss_of(parameters, labels):
+        return loss(labels, LazyLogits(**parameters))
+
+    with taking_route("tiles"):
+        return differentiate("eager", loss_of, parameters, labels)
+
+
+@trains
+@pytest.mark.parametrize("scored_count", [1, 128, 129, 767, 768, 1025, 1792, 1900])
+def test_any_number_of_rows_may_be_scored_anywhere_in_the_batch(scored_count):
+    """The counts lie around those at which the number or the size of the blocks changes."""
+    inputs = head_inputs(token_shape=(1901,), vocab_size=9, seed=scored_count)
+    # A compiled loop fills up its last block with the first row, so that row always holds NaN.
+    other_rows = np.random.default_rng(scored_count).permutation(np.arange(1, 1901))
+    scored = np.zeros(1901, "bool")
+    scored[other_rows[:scored_count]] = True
+    inputs.labels[~scored] = -1
+    inputs.hidden[~scored] = np.nan
+    parameters = {"hidden": inputs.hidden, "kernel": inputs.kernel}
+    loss = TokenCrossentropy(mask_token_id=-1, reduction="sum")
+
+    actual = differentiate_through_tiles(loss, parameters, inputs.labels)
+
+    expected = exact_outputs(parameters, inputs.labels, token_weights=scored.astype("float64"))
+    assert_close(actual.loss, expected.loss)
+    assert_gradients_match(actual, expected, dtype="float32")
+
+
+@trains
+def test_a_batch_with_nothing_scored_has_a_loss_and_gradients_of_zero():
+    inputs = head_inputs()
+    parameters = {"hidden": inputs.hidden, "kernel": inputs.kernel, "bias": inputs.bias}
+    padding = np.zeros_like(inputs.labels)
+    loss = TokenCrossentropy(mask_token_id=0)
+
+    actual = differentiate_through_tiles(loss, parameters, padding)
+
+    assert array(actual.loss) == 0
+    for name in parameters:
+        assert (array(actual.gradients[name]) == 0).all()
+
+
+@trains
+def test_a_confident_prediction_keeps_its_digits():
+    label = 7
+    inputs = head_inputs()
+    inputs.labels[:] = label
+    inputs.bias[label] = 40
+    parameters = {"hidden": inputs.hidden, "kernel": inputs.kernel, "bias": inputs.bias}
+    loss = TokenCrossentropy(reduction="sum")
+
+    actual = differentiate_through_tiles(loss, parameters, inputs.labels)
+
+    # Where the other tokens are this unlikely, both `-log(p)` and `1 - p` equal their odds.
+    logits = exact_logits(inputs.hidden, inputs.kernel, inputs.bias)
+    odds = np.exp(logits - logits[..., [label]])
+    odds_of_other_tokens = np.delete(odds, label, axis=-1).sum()
+    bias_grad = array(actual.gradients["bias"])
+    assert odds_of_other_tokens < 1e-6
+    assert_close(actual.loss, odds_of_other_tokens, rtol=TINY_LOSS_RTOL)
+    assert_close(bias_grad[label], -odds_of_other_tokens, rtol=TINY_LOSS_RTOL)
+
+
+def loss_of_hidden_states(inputs, loss):
+    """Return the loss as a function of the hidden states alone."""
+
+    def loss_of(hidden):
+        return loss(inputs.labels, LazyLogits(hidden, inputs.kernel))
+
+    return loss_of
+
+
+@trains
+def test_one_hidden_state_needs_no_batch_axis():
+    inputs = head_inputs(token_shape=())
+    loss_of = loss_of_hidden_states(inputs, TokenCrossentropy())
+
+    with taking_route("tiles"):
+        hidden_grad = grad(loss_of)(tensor(inputs.hidden))
+
+    expected = exact_hidden_gradient(inputs, token_weight=1)
+    assert_close(hidden_grad, expected, atol=SUMMED_LOSS_ATOL)
+
+
+@only("torch")
+def test_a_retained_graph_gives_its_gradient_again():
+    inputs = head_inputs()
+    hidden = tensor(inputs.hidden).requires_grad_()
+    with taking_route("tiles"):
+        loss = TokenCrossentropy()(inputs.labels, LazyLogits(hidden, inputs.kernel))
+
+    gradient_by_scale = {}
+    for scale in (1, 2, 3):
+        (hidden_grad,) = framework.autograd.grad(scale * loss, hidden, retain_graph=True)
+        gradient_by_scale[scale] = hidden_grad
+
+    expected = exact_hidden_gradient(inputs, token_weight=1 / inputs.labels.size)
+    for scale, hidden_grad in gradient_by_scale.items():
+        assert_close(hidden_grad, scale * expected, atol=MEAN_LOSS_ATOL)
+
+
+@only("tensorflow")
+def test_a_function_that_was_traced_before_the_tape_has_a_gradient():
+    inputs = head_inputs()
+    loss_of = loss_of_hidden_states(inputs, TokenCrossentropy(reduction="sum"))
+    traced_loss_of = framework.function(loss_of)
+    with taking_route("tiles"):
+        traced_loss_of(tensor(inputs.hidden))
+
+    hidden_grad = grad(traced_loss_of)(tensor(inputs.hidden))
+
+    expected = exact_hidden_gradient(inputs, token_weight=1)
+    assert_close(hidden_grad, expected, atol=SUMMED_LOSS_ATOL)
+
+
+@only("torch", "tensorflow")
+def test_a_second_derivative_is_refused():
+    inputs = head_inputs()
+    loss_of = loss_of_hidden_states(inputs, TokenCrossentropy())
+
+    def summed_gradient(hidden):
+        return keras.ops.sum(grad(loss_of)(hidden))
+
+    with taking_route("tiles"), pytest.raises(NotImplementedError, match="second derivatives"):
+        grad(summed_gradient)(tensor(inputs.hidden))
