@@ -1,6 +1,5 @@
 """`evaluate_corpus`, against a loop that scores one token at a time."""
 
-import itertools
 import math
 import tracemalloc
 
@@ -9,190 +8,406 @@ import numpy as np
 import pytest
 from support import oracle
 from support.corpora import IDS, V, causal, digits, evaluate
-from support.helpers import array, framework, language_model, only, softmax, tensor
+from support.helpers import BACKEND, array, framework, language_model, only, softmax, tensor
 
 from keras_perplexity import evaluate_corpus
 
+# The package computes in float32 and the oracle in float64.
+FLOAT32_RELATIVE = 1e-5
+FLOAT32_ABSOLUTE = 1e-6  # This matters for a loss near 0.
 
-def token_by_token(ids, context_length, stride, bos=None, repeat=True, full=False):
-    ids = list(ids) if bos is None or list(ids[:1]) == [bos] else [bos, *ids]
+BOS = 12
+
+
+def token_by_token(
+    ids, *, context_length, stride, bos_token_id=None, repeat_bos=True, full_last_window=False
+):
+    """Return each token's loss, from a call of the model on just that token's context."""
+    ids = list(ids)
+    if bos_token_id is not None and ids[:1] != [bos_token_id]:
+        ids = [bos_token_id, *ids]
+    last_full_start = max(0, len(ids) - 1 - context_length)
+
     losses = []
     for target in range(1, len(ids)):
-        start = next(s for s in itertools.count(0, stride) if target - s <= context_length)
-        start = min(start, max(0, len(ids) - 1 - context_length)) if full else start
+        # The first window that reaches a token scores it.
+        start = 0
+        while target - start > context_length:
+            start += stride
+        if full_last_window:
+            start = min(start, last_full_start)
         context = ids[start:target]
-        if bos is not None and repeat:
-            context[0] = bos
-        losses.append(oracle.nll(ids[target], array(causal(np.array([context])))[0, -1]))
+        if bos_token_id is not None and repeat_bos:
+            context[0] = bos_token_id
+        logits = array(causal(np.array([context])))
+        losses.append(oracle.nll(ids[target], logits[0, -1]))
     return losses
+
+
+def identity(rows):
+    return rows
+
+
+def uniform_over_two_tokens(ids):
+    return np.ones((*ids.shape, 2), "float32")
+
+
+# Figures.
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_each_token_is_scored_once_with_the_right_context(seed):
     rng = np.random.default_rng(seed)
-    context = int(rng.integers(1, 22))
-    stride, bos, repeat = int(rng.integers(1, context + 1)), [None, 0, 5][seed % 3], seed % 2
-    lengths = [0, 1, 2, context, context + 1, context + 2, *rng.integers(50, size=3)]
-    documents = [rng.integers(V, size=n) for n in rng.permutation(lengths)]
-    head = (lambda rows: rows) if seed % 4 == 0 else None
+    context_length = int(rng.integers(1, 22))
+    # The options cycle with different periods, so that the seeds mix them.
+    protocol = {
+        "context_length": context_length,
+        "stride": int(rng.integers(1, context_length + 1)),
+        "bos_token_id": [None, 0, 5][seed % 3],
+        "repeat_bos": seed % 2,
+        "full_last_window": seed % 7 < 3,
+    }
+    head = [identity, None, None, None][seed % 4]
+    batch_size = [None, 1, 2, 3, 7][seed % 5]
+    edge_lengths = [0, 1, 2, context_length, context_length + 1, context_length + 2]
+    random_lengths = rng.integers(50, size=3)
+    lengths = rng.permutation([*edge_lengths, *random_lengths])
+    documents = [rng.integers(V, size=length) for length in lengths]
+    expected = [token_by_token(ids, **protocol) for ids in documents]
+
     report = evaluate(
-        iter(documents),
-        context_length=context,
-        stride=stride,
-        bos_token_id=bos,
-        repeat_bos=repeat,
-        head=head,
-        full_last_window=seed % 7 < 3,
-        keep_tokens=True,
-        batch_size=[None, 1, 2, 3, 7][seed % 5],
+        iter(documents), head=head, batch_size=batch_size, keep_tokens=True, **protocol
     )
-    expected = [
-        token_by_token(ids, context, stride, bos, repeat, seed % 7 < 3) for ids in documents
-    ]
+
     for document, ids, losses in zip(report.documents, documents, expected, strict=True):
-        assert document.token_ids.tolist() == ids[len(ids) - len(losses) :].tolist()
-        assert document.token_nll == pytest.approx(np.array(losses), rel=1e-5, abs=1e-6)
-    assert [d.tokens for d in report.documents] == [len(losses) for losses in expected]
-    assert [d.nll for d in report.documents] == pytest.approx(list(map(sum, expected)), rel=1e-5)
-    assert report.perplexity == pytest.approx(np.exp(np.concatenate(expected).mean()), rel=1e-5)
+        first_scored = len(ids) - len(losses)
+        assert document.token_ids.tolist() == ids[first_scored:].tolist()
+        assert document.token_nll == pytest.approx(
+            np.array(losses), rel=FLOAT32_RELATIVE, abs=FLOAT32_ABSOLUTE
+        )
+        assert document.tokens == len(losses)
+        assert document.nll == pytest.approx(sum(losses), rel=FLOAT32_RELATIVE)
+    mean_loss = np.concatenate(expected).mean()
+    assert report.perplexity == pytest.approx(np.exp(mean_loss), rel=FLOAT32_RELATIVE)
     assert report.columns["position_tokens"].sum() == report.tokens
 
 
 @pytest.mark.parametrize(
     "form",
-    [list, tuple, iter, bytes, np.uint8, np.float32, tensor, lambda x: tensor([x]), lambda x: [x]],
+    [
+        list,
+        tuple,
+        iter,
+        bytes,
+        np.uint8,
+        np.float32,
+        tensor,
+        pytest.param(lambda ids: tensor([ids]), id="tensor of one row"),
+        pytest.param(lambda ids: [ids], id="list of one list"),
+    ],
 )
-def test_forms_of_one_document(form):
-    assert evaluate(form(IDS)) == evaluate([np.array(IDS)])
+def test_every_form_of_one_document_gives_the_same_report(form):
+    expected = evaluate([np.array(IDS)])
+
+    assert evaluate(form(IDS)) == expected
 
 
 @pytest.mark.parametrize(
-    "tokenizer", [digits, lambda t: {"input_ids": tensor([digits(t)])}, lambda t: [12, *digits(t)]]
+    "tokenizer",
+    [
+        pytest.param(digits, id="returns ids"),
+        pytest.param(lambda text: {"input_ids": tensor([digits(text)])}, id="returns a mapping"),
+        pytest.param(lambda text: [BOS, *digits(text)], id="adds the BOS"),
+    ],
 )
-@pytest.mark.parametrize("text", ["31 4é\n159", [b"31 4\xc3\xa9\n159"], np.array(["31 4é\n159"])])
-def test_figures_of_text(tokenizer, text):
-    report = evaluate(text, tokenizer=tokenizer, bos_token_id=12)
-    bits = sum(token_by_token(IDS[:6], 4, 4, 12)) / math.log(2)
-    assert (report.tokens, report.words, report.characters, report.bytes) == (6, 3, 9, 10)
-    figures = [report.bits_per_word, report.bits_per_character, report.bits_per_byte]
-    assert figures == pytest.approx([bits / 3, bits / 9, bits / 10])
-    assert report.word_perplexity == pytest.approx(2 ** (bits / 3), rel=1e-5)
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param("31 4é\n159", id="string"),
+        pytest.param([b"31 4\xc3\xa9\n159"], id="bytes"),
+        pytest.param(np.array(["31 4é\n159"]), id="array"),
+    ],
+)
+def test_text_has_figures_per_word_character_and_byte(tokenizer, text):
+    losses = token_by_token([3, 1, 4, 1, 5, 9], context_length=4, stride=4, bos_token_id=BOS)
+    bits = sum(losses) / math.log(2)
+
+    report = evaluate(text, tokenizer=tokenizer, bos_token_id=BOS)
+
+    assert report.tokens == 6
+    assert report.words == 3
+    assert report.characters == 9
+    assert report.bytes == 10
+    assert report.bits_per_word == pytest.approx(bits / 3)
+    assert report.bits_per_character == pytest.approx(bits / 9)
+    assert report.bits_per_byte == pytest.approx(bits / 10)
+    assert report.word_perplexity == pytest.approx(2 ** (bits / 3), rel=FLOAT32_RELATIVE)
 
 
-def test_probabilities_are_the_default():
-    report = evaluate_corpus(lambda x: softmax(array(causal(x))), IDS, context_length=4, verbose=0)
+def test_predictions_are_probabilities_by_default():
+    def model(ids):
+        return softmax(array(causal(ids)))
+
+    report = evaluate_corpus(model, IDS, context_length=4, verbose=0)
+
     assert report.nll == pytest.approx(evaluate(IDS).nll)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+# Kinds of model.
+
+IDS_WITH_ZEROS = np.array([1, 0, 2, 0, 0, 3, 4])
+
+
+def nll_in_one_call(model, ids):
+    logits = array(model(ids[None, :-1]))
+    return oracle.nll(ids[None, 1:], logits).sum()
+
+
 @pytest.mark.keras
-def test_keras_model_runs_in_inference_mode_and_its_mask_hides_nothing(jit_compile):
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_keras_model_runs_without_dropout_and_its_mask_hides_nothing(jit_compile):
     base = language_model(V, mask_zero=True)
     model = keras.Model(base.input, keras.layers.Dropout(0.5)(base.output))
     model.jit_compile = jit_compile
-    ids = np.array([1, 0, 2, 0, 0, 3, 4])
-    expected = oracle.nll(ids[None, 1:], array(base(ids[None, :-1]))).sum()
-    assert evaluate(ids, model).nll == pytest.approx(expected)
-    assert evaluate(ids, lambda x: base(x)).nll == pytest.approx(expected)
-    hidden, head = keras.Model(base.input, base.layers[1].output), base.layers[2]
-    assert evaluate(ids, hidden, head=head).nll == pytest.approx(expected)
+
+    report = evaluate(IDS_WITH_ZEROS, model)
+
+    assert report.nll == pytest.approx(nll_in_one_call(base, IDS_WITH_ZEROS))
 
 
-def test_model_with_a_padding_mask_and_a_fixed_length():
+@pytest.mark.keras
+def test_the_mask_of_a_keras_model_inside_a_function_hides_nothing():
+    model = language_model(V, mask_zero=True)
+
+    report = evaluate(IDS_WITH_ZEROS, lambda ids: model(ids))
+
+    assert report.nll == pytest.approx(nll_in_one_call(model, IDS_WITH_ZEROS))
+
+
+@pytest.mark.keras
+def test_the_mask_of_a_keras_model_with_a_separate_head_hides_nothing():
+    model = language_model(V, mask_zero=True)
+    _, embedding, head = model.layers
+    backbone = keras.Model(model.input, embedding.output)
+
+    report = evaluate(IDS_WITH_ZEROS, backbone, head=head)
+
+    assert report.nll == pytest.approx(nll_in_one_call(model, IDS_WITH_ZEROS))
+
+
+def with_padding_mask_and_length_6(model):
+    token_ids = keras.Input((6,), dtype="int32", name="token_ids")
+    padding_mask = keras.Input((6,), dtype="int32", name="padding_mask")
+    logits = model(token_ids) * keras.ops.cast(padding_mask, "float32")[..., None]
+    return keras.Model({"token_ids": token_ids, "padding_mask": padding_mask}, logits)
+
+
+def test_a_model_with_a_padding_mask_and_a_fixed_length_takes_shorter_windows():
     base = language_model(V)
-    inputs = {n: keras.Input((6,), dtype="int32", name=n) for n in ("token_ids", "padding_mask")}
-    mask = keras.ops.cast(inputs["padding_mask"], "float32")[..., None]
-    model = keras.Model(inputs, base(inputs["token_ids"]) * mask)
-    assert evaluate(IDS, model).nll == pytest.approx(evaluate(IDS, base).nll)
+    model = with_padding_mask_and_length_6(base)
+
+    report = evaluate(IDS, model, context_length=4)
+
+    assert report.nll == pytest.approx(evaluate(IDS, base, context_length=4).nll)
+
+
+def test_a_context_past_a_fixed_length_is_refused():
+    model = with_padding_mask_and_length_6(language_model(V))
+
     with pytest.raises(ValueError, match="input has length 6"):
         evaluate(IDS, model, context_length=7)
 
 
 @only("torch")
-def test_torch_module_is_evaluated_without_dropout_or_gradients():
+def test_a_torch_module_runs_without_dropout_or_gradients_and_keeps_its_mode():
     class Model(framework.nn.Sequential):
         def forward(self, ids):
             assert not framework.is_grad_enabled()
             return {"logits": super().forward(ids)}
 
-    model = Model(framework.nn.Embedding(V, V), framework.nn.Dropout(0.5))
-    expected = oracle.nll(IDS[1:], array(model[0].weight)[IDS[:-1]]).sum()
-    assert evaluate(IDS, model).nll == pytest.approx(expected)
-    assert model[1].training
+    embedding = framework.nn.Embedding(V, V)
+    dropout = framework.nn.Dropout(0.5)
+    logits = array(embedding.weight)[IDS[:-1]]
+
+    report = evaluate(IDS, Model(embedding, dropout))
+
+    assert report.nll == pytest.approx(oracle.nll(IDS[1:], logits).sum())
+    assert dropout.training
 
 
-def test_shapes_are_few():
+# Cost.
+
+
+def test_documents_of_every_length_make_batches_of_few_shapes():
     shapes = set()
 
     def model(ids):
         shapes.add(tuple(ids.shape))
         return np.zeros((*ids.shape, 2), "float32")
 
-    evaluate([np.ones(n, int) for n in range(600)], model, context_length=512)
-    assert len(shapes) <= (57 if keras.backend.backend() in ("torch", "numpy") else 15)
+    documents = [np.ones(length, int) for length in range(600)]
+    compiles_each_shape = BACKEND in ("jax", "tensorflow")
+    max_shapes = 15 if compiles_each_shape else 57
+
+    evaluate(documents, model, context_length=512)
+
+    assert len(shapes) <= max_shapes
 
 
-def test_head_gets_only_scored_positions_in_blocks(monkeypatch):
-    monkeypatch.setattr("keras_perplexity.corpus.scorer._BLOCK_VALUES", 16 * V)
-    rows = []
-    ids = np.arange(129) % V
-    options = {"context_length": 32, "stride": 16}
-    report = evaluate(ids, head=lambda x: rows.append(len(x)) or x, **options)
-    assert rows[3:] == [16] * 8  # The first calls are the checks.
-    assert report.nll == pytest.approx(evaluate(ids, **options).nll)
+def test_a_head_gets_only_scored_positions_in_blocks(monkeypatch):
+    block_size = 16
+    monkeypatch.setattr("keras_perplexity.corpus.scorer._BLOCK_VALUES", block_size * V)
+    calls_that_check_the_model = 3
+    rows_in_each_call = []
+
+    def head(rows):
+        rows_in_each_call.append(len(rows))
+        return rows
+
+    ids = np.arange(8 * block_size + 1) % V
+    overlapping = {"context_length": 32, "stride": 16}
+
+    report = evaluate(ids, head=head, **overlapping)
+
+    assert rows_in_each_call[calls_that_check_the_model:] == [block_size] * 8
+    assert report.nll == pytest.approx(evaluate(ids, **overlapping).nll)
 
 
-def test_memory_does_not_grow_with_tokens():
-    def peak(count):
-        documents = (np.ones(20_000, "int32") for _ in range(count))
+def test_memory_grows_by_less_than_a_byte_for_each_token():
+    document_length = 20_000
+
+    def peak_bytes(document_count):
+        documents = (np.ones(document_length, "int32") for _ in range(document_count))
         tracemalloc.start()
-        evaluate(documents, lambda x: np.ones((*x.shape, 2), "float32"), context_length=2048)
-        return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
+        evaluate(documents, uniform_over_two_tokens, context_length=2048)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak
 
-    assert peak(43) - peak(3) < 40 * 20_000  # Under a byte for each further token.
+    further_bytes = peak_bytes(43) - peak_bytes(3)
+
+    further_tokens = 40 * document_length
+    assert further_bytes < further_tokens
 
 
-def test_progress_bar_shows_the_running_figure(capsys):
-    evaluate(IDS)
+# The progress bar.
+
+
+def test_verbose_0_prints_nothing(capsys):
+    evaluate(IDS, verbose=0)
+
     assert capsys.readouterr().out == ""
+
+
+def test_the_progress_bar_shows_the_running_perplexity(capsys):
     report = evaluate(IDS, verbose="auto")
+
     assert f"perplexity: {report.perplexity:.4f}" in capsys.readouterr().out
 
 
+# Bad input.
+
+
 @pytest.mark.parametrize(
-    ("documents", "options", "message"),
+    ("name", "value", "message"),
     [
-        (IDS, {"stride": 0}, "`stride` must be an integer from 1 to 4"),
-        (IDS, {"stride": 5}, "`stride` must be an integer from 1 to 4"),
-        (IDS, {"context_length": 2.5}, "context_length"),
-        (IDS, {"batch_size": 0}, "batch_size"),
-        (IDS, {"bos_token_id": V}, "bos_token_id"),
-        (IDS, {"verbose": "yes"}, "verbose"),
-        ("text", {}, "Document 0: Text needs `tokenizer`"),
-        (["12", IDS], {"tokenizer": digits}, "Document 1: .*all text or all ids"),
-        (["12", "\ud800"], {"tokenizer": digits}, "Document 1: .*encode"),
-        (["1 2"], {"tokenizer": str.split}, "Document 0: Expected numbers"),
-        ({"text": ["12"]}, {"tokenizer": digits}, "Received: dict with keys"),
-        ([IDS, None], {}, "Document 1"),
-        ([IDS, [IDS, IDS]], {}, r"Document 1: .*shape \(2, 8\)"),
-        ([], {}, "Nothing to score in 0"),
-        ([[], [1]], {}, "Nothing to score in 2"),
-        ([IDS, [], [V, 1]], {}, "Document 2: 13 at position 0 .* vocabulary of 13"),
-        ([IDS, [1, -100]], {}, "Document 1: -100 at position 1"),
-        ([[1, 2**32 + 1]], {}, "Document 0: 4294967297"),
-        ([[1, 1.5]], {}, "Document 0: 1.5"),
-        ([[], IDS], {"from_logits": False}, "Document 1: .*from_logits=True"),
-        ([[], IDS], {"from_logits": False, "head": lambda x: x}, "Document 1: .*from_logits"),
-        (IDS, {"model": lambda x: causal(x)[:, -1]}, r"`model` must return.*\([14], 13\)"),
-        (IDS, {"model": lambda x: (causal(x),)}, "Received: a tuple"),
-        (
-            IDS,
-            {"model": lambda x: np.ones((*x.shape, 10 + (x.shape[1] > 6))), "context_length": 8},
-            "had 10 classes",
-        ),
-        (IDS, {"head": lambda x: x[None]}, "`head` must return"),
+        ("stride", 0, "`stride` must be an integer from 1 to 4"),
+        ("stride", 5, "`stride` must be an integer from 1 to 4"),
+        ("context_length", 2.5, "context_length"),
+        ("batch_size", 0, "batch_size"),
+        ("bos_token_id", V, "bos_token_id"),
+        ("verbose", "yes", "verbose"),
     ],
 )
-def test_bad_input(documents, options, message):
+def test_a_bad_option_is_refused_by_name(name, value, message):
     with pytest.raises(ValueError, match=message):
-        evaluate(documents, **options)
+        evaluate(IDS, **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("documents", "tokenizer", "message"),
+    [
+        pytest.param("text", None, "Document 0: Text needs `tokenizer`", id="no tokenizer"),
+        pytest.param(["12", IDS], digits, "Document 1: .*all text or all ids", id="text and ids"),
+        pytest.param(["12", "\ud800"], digits, "Document 1: .*encode", id="lone surrogate"),
+        pytest.param(["1 2"], str.split, "Document 0: Expected numbers", id="string tokens"),
+        pytest.param({"text": ["12"]}, digits, "Received: dict with keys", id="whole table"),
+    ],
+)
+def test_bad_text_is_refused(documents, tokenizer, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate(documents, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("documents", "message"),
+    [
+        pytest.param([IDS, None], "Document 1", id="missing document"),
+        pytest.param([IDS, [IDS, IDS]], r"Document 1: .*shape \(2, 8\)", id="batch as a document"),
+        pytest.param([], "Nothing to score in 0", id="no documents"),
+        pytest.param([[], [1]], "Nothing to score in 2", id="too short"),
+        pytest.param(
+            [IDS, [], [V, 1]],
+            "Document 2: 13 at position 0 .* vocabulary of 13",
+            id="past the vocabulary",
+        ),
+        pytest.param([IDS, [1, -100]], "Document 1: -100 at position 1", id="negative"),
+        pytest.param([[1, 2**32 + 1]], "Document 0: 4294967297", id="past 32 bits"),
+        pytest.param([[1, 1.5]], "Document 0: 1.5", id="fraction"),
+    ],
+)
+def test_bad_ids_are_refused(documents, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate(documents)
+
+
+@pytest.mark.parametrize(
+    ("head", "message"),
+    [
+        pytest.param(None, "Document 1: .*from_logits=True", id="whole model"),
+        pytest.param(identity, "Document 1: .*from_logits", id="separate head"),
+    ],
+)
+def test_logits_that_are_given_as_probabilities_are_refused(head, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate([[], IDS], head=head, from_logits=False)
+
+
+def last_position_only(ids):
+    return causal(ids)[:, -1]
+
+
+def logits_in_a_tuple(ids):
+    return (causal(ids),)
+
+
+def vocabulary_grows_with_length(ids):
+    _, length = ids.shape
+    vocabulary_size = 11 if length > 6 else 10
+    return np.ones((*ids.shape, vocabulary_size))
+
+
+def head_with_a_further_axis(rows):
+    return rows[None]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        pytest.param(
+            {"model": last_position_only},
+            r"`model` must return.*\([14], 13\)",
+            id="last position only",
+        ),
+        pytest.param({"model": logits_in_a_tuple}, "Received: a tuple", id="tuple"),
+        pytest.param(
+            {"model": vocabulary_grows_with_length, "context_length": 8},
+            "had 10 classes",
+            id="changing vocabulary",
+        ),
+        pytest.param({"head": head_with_a_further_axis}, "`head` must return", id="further axis"),
+    ],
+)
+def test_output_of_the_wrong_form_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate(IDS, **options)
