@@ -1,183 +1,273 @@
-"""Real tokenizers, with their truncation, padding and added tokens; prompts; `token_bytes`."""
+"""Only a text's own tokens are scored, whatever a real tokenizer pads, adds or truncates.
+
+The clean form is a function that returns those tokens and nothing else. Most of this is the
+same on every backend, so it runs only on NumPy.
+"""
 
 import functools
 
 import keras
-import numpy as np
 import pytest
-from support.corpora import SCRIPTS, TEXT, bigram, bpe, evaluate, sentencepiece_proto
+from support.corpora import (
+    BOS_ID,
+    EOS_ID,
+    TEXT,
+    bigram,
+    bpe,
+    evaluate,
+    sentencepiece_processor,
+    transformers_tokenizer,
+    uniform,
+)
 from support.helpers import only
 
-from keras_perplexity import token_bytes
-
-plain = only("numpy")
-TEXTS = ["", "An assignment, at once!", TEXT[:90], "语言"]
+SHORT_TEXTS = ["", "An assignment, at once!"]
+ASCII_TEXTS = [*SHORT_TEXTS, TEXT[:90]]
+TEXTS = [*ASCII_TEXTS, "语言"]
 MODEL = bigram()
 
 
-def score(tokenizer, texts=TEXTS, **options):
-    return evaluate(texts, MODEL, tokenizer=tokenizer, **{"bos_token_id": 0} | options)
+def score(tokenizer, texts=TEXTS, bos_token_id=BOS_ID):
+    return evaluate(texts, MODEL, tokenizer=tokenizer, bos_token_id=bos_token_id)
 
 
-def clean(texts=TEXTS):
+@pytest.fixture(scope="module")
+def clean_report():
     tokenizer = bpe()
-    return score(lambda text: tokenizer.encode(text).ids, texts)
+    return score(lambda text: tokenizer.encode(text).ids)
 
 
-def fast(template=None, **options):
-    from transformers import PreTrainedTokenizerFast
+# Padding and added tokens.
 
-    return PreTrainedTokenizerFast(tokenizer_object=bpe(template), pad_token="</s>", **options)
+PADDING_OPTIONS = {
+    "no padding": {},
+    "to a fixed length": {"padding": "max_length", "max_length": 99},
+    "to a multiple": {"padding": True, "pad_to_multiple_of": 8},
+}
 
 
-@plain
-@pytest.mark.parametrize("template", [None, "<s> $A", "$A </s>", "<s> $A </s>"])
-@pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("masked", [True, False])
+def without_its_mask(tokenizer):
+    return lambda text: tokenizer(text)["input_ids"]
+
+
+@only("numpy")
 @pytest.mark.parametrize(
-    "padding",
-    [{}, {"padding": "max_length", "max_length": 99}, {"padding": True, "pad_to_multiple_of": 8}],
-)
-def test_padding_and_added_tokens(template, side, masked, padding):
-    call = functools.partial(fast(template, padding_side=side), **padding)
-    tokenizer = call if masked else lambda text: call(text)["input_ids"]
-    starts = template and template.startswith("<s>")
-    assert score(tokenizer, bos_token_id=None if starts else 0) == clean()
-
-
-@plain
-def test_other_forms_of_tokenizer():
-    import sentencepiece
-    from transformers import ByT5Tokenizer
-
-    padding = bpe()
-    padding.enable_padding(length=99, pad_id=7)
-    saved_truncating = fast()
-    saved_truncating.backend_tokenizer.enable_truncation(8)
-    assert score(saved_truncating) == clean()
-    assert score(bpe()) == score(padding.encode) == score(fast(model_max_length=8)) == clean()
-    pieces = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_proto())
-    assert score(pieces).tokens == sum(len(pieces.encode(text)) for text in TEXTS)
-    options = {"tokenizer": ByT5Tokenizer(), "bos_token_id": 1}
-    uniform = evaluate(TEXTS[:3], lambda ids: np.zeros((*ids.shape, 256)), **options)
-    assert uniform.bits_per_byte == pytest.approx(8)
-    batches = (
-        fast()(TEXTS),
-        fast()(TEXTS, padding=True, return_tensors="np"),
-        bpe().encode_batch(TEXTS),
-    )
-    assert [score(None, batch).nll for batch in batches] == [clean().nll] * 3
-
-
-@plain
-@pytest.mark.parametrize("side", [1, -1])
-@pytest.mark.parametrize("pad", " !")
-def test_a_padding_id_that_is_also_a_real_token(side, pad):
-    texts = ["plain", "!! both ends !", " spaces  ", "!"]
-    padded = score(lambda text: (text.ljust if side == 1 else text.rjust)(64, pad).encode(), texts)
-    assert padded == score(str.encode, texts)
-
-
-@plain
-def test_tokenizers_that_know_only_their_corpus():
-    bases, words = {base: i + 1 for i, base in enumerate("ACGT")}, {"one": 1, "fish": 2}
-    assert score(lambda text: [bases[x] for x in text], ["", "GATTACA"]).tokens == 7
-    assert score(lambda text: [words[x] for x in text.split(" ")], "one fish fish").tokens == 3
-
-
-@plain
-@pytest.mark.parametrize(
-    "make",
+    ("template", "bos_token_id"),
     [
-        lambda: functools.partial(fast(), truncation=True, max_length=32),
-        lambda: functools.partial(
-            fast("<s> $A </s>", truncation_side="left"), truncation=True, max_length=32
-        ),
-        lambda: (
-            lambda text: fast().encode(text, truncation=True, padding="max_length", max_length=32)
-        ),
-        lambda: lambda text: text[:80].encode(),
+        pytest.param(None, BOS_ID, id="adds nothing"),
+        pytest.param("$A </s>", BOS_ID, id="adds EOS"),
+        # A BOS that the tokenizer adds is found without being named.
+        pytest.param("<s> $A", None, id="adds BOS"),
+        pytest.param("<s> $A </s>", None, id="adds both"),
     ],
 )
-def test_truncation_is_refused_once_it_happens(make):
-    assert score(make(), TEXTS[:2]).words == 4
-    with pytest.raises(ValueError, match=r"Document 2: The tokenizer truncates"):
-        score(make(), [*TEXTS[:2], "word " * 300])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("has_mask", [True, False], ids=["with a mask", "without a mask"])
+@pytest.mark.parametrize("padding", PADDING_OPTIONS)
+def test_padding_and_added_tokens_are_not_scored(
+    template, bos_token_id, side, has_mask, padding, clean_report
+):
+    tokenizer = transformers_tokenizer(template, padding_side=side)
+    tokenizer = functools.partial(tokenizer, **PADDING_OPTIONS[padding])
+    if not has_mask:
+        tokenizer = without_its_mask(tokenizer)
+
+    report = score(tokenizer, bos_token_id=bos_token_id)
+
+    assert report == clean_report
+
+
+@only("numpy")
+@pytest.mark.parametrize("pad", [str.ljust, str.rjust], ids=["right", "left"])
+@pytest.mark.parametrize("pad_character", [" ", "!"], ids=["space", "exclamation mark"])
+def test_a_real_token_with_the_id_of_the_padding_is_scored(pad, pad_character):
+    texts = ["plain", "!! both ends !", " spaces  ", "!"]
+
+    def to_padded_bytes(text):
+        return pad(text, 64, pad_character).encode()
+
+    assert score(to_padded_bytes, texts) == score(str.encode, texts)
+
+
+@only("numpy")
+def test_a_bos_other_than_the_tokenizers_own_is_refused():
+    with pytest.raises(ValueError, match="starts each text with 0, but `bos_token_id` is 1"):
+        score(bpe("<s> $A"), bos_token_id=EOS_ID)
+
+
+@only("numpy")
+def test_two_tokens_before_each_text_are_refused():
+    with pytest.raises(ValueError, match="puts 2 tokens before"):
+        score(bpe("<s> </s> $A"))
+
+
+@only("numpy")
+def test_bits_per_byte_are_refused_without_a_bos():
+    report = score(bpe(), bos_token_id=None)
+
+    with pytest.raises(ValueError, match="pass its EOS"):
+        _ = report.bits_per_byte
+
+
+# Kinds of tokenizer.
+
+
+def encode_method_that_pads():
+    tokenizer = bpe()
+    tokenizer.enable_padding(length=99, pad_id=7)
+    return tokenizer.encode
+
+
+def saved_with_truncation_on():
+    tokenizer = transformers_tokenizer()
+    tokenizer.backend_tokenizer.enable_truncation(max_length=8)
+    return tokenizer
+
+
+def with_a_short_model_max_length():
+    return transformers_tokenizer(model_max_length=8)
+
+
+@only("numpy")
+@pytest.mark.parametrize(
+    "make_tokenizer",
+    [bpe, encode_method_that_pads, saved_with_truncation_on, with_a_short_model_max_length],
+)
+def test_each_form_of_a_tokenizer_gives_the_clean_report(make_tokenizer, clean_report):
+    assert score(make_tokenizer()) == clean_report
+
+
+def batch_of_transformers():
+    tokenizer = transformers_tokenizer()
+    return tokenizer(TEXTS)
+
+
+def padded_arrays_of_transformers():
+    tokenizer = transformers_tokenizer()
+    return tokenizer(TEXTS, padding=True, return_tensors="np")
+
+
+def encodings_of_tokenizers():
+    return bpe().encode_batch(TEXTS)
+
+
+@only("numpy")
+@pytest.mark.parametrize(
+    "tokenize", [batch_of_transformers, padded_arrays_of_transformers, encodings_of_tokenizers]
+)
+def test_texts_that_were_tokenized_beforehand_give_the_clean_loss(tokenize, clean_report):
+    report = evaluate(tokenize(), MODEL, bos_token_id=BOS_ID)
+
+    assert report.nll == clean_report.nll
+
+
+@only("numpy")
+def test_each_token_of_a_sentencepiece_processor_is_scored():
+    tokenizer = sentencepiece_processor()
+    expected_tokens = sum(len(tokenizer.encode(text)) for text in TEXTS)
+
+    assert score(tokenizer).tokens == expected_tokens
+
+
+@only("numpy")
+def test_a_uniform_model_over_the_tokens_of_byt5_needs_eight_bits_per_byte():
+    from transformers import ByT5Tokenizer
+
+    tokenizer = ByT5Tokenizer()
+    model = uniform(vocab_size=256)
+
+    report = evaluate(ASCII_TEXTS, model, tokenizer=tokenizer, bos_token_id=tokenizer.eos_token_id)
+
+    assert report.bits_per_byte == pytest.approx(8)
+
+
+@only("numpy")
+def test_a_tokenizer_may_know_only_the_characters_of_its_corpus():
+    vocabulary = {"A": 1, "C": 2, "G": 3, "T": 4}
+
+    def tokenizer(text):
+        return [vocabulary[base] for base in text]
+
+    assert score(tokenizer, ["", "GATTACA"]).tokens == 7
+
+
+@only("numpy")
+def test_a_tokenizer_may_know_only_the_words_of_its_corpus():
+    vocabulary = {"one": 1, "fish": 2}
+
+    def tokenizer(text):
+        return [vocabulary[word] for word in text.split(" ")]
+
+    assert score(tokenizer, "one fish fish").tokens == 3
+
+
+# Truncation.
+
+
+def truncates_on_the_right():
+    return functools.partial(transformers_tokenizer(), truncation=True, max_length=32)
+
+
+def truncates_on_the_left_between_added_tokens():
+    tokenizer = transformers_tokenizer("<s> $A </s>", truncation_side="left")
+    return functools.partial(tokenizer, truncation=True, max_length=32)
+
+
+def truncates_and_pads_without_a_mask():
+    tokenizer = transformers_tokenizer()
+    return lambda text: tokenizer.encode(text, truncation=True, padding="max_length", max_length=32)
+
+
+def truncates_the_text_itself():
+    return lambda text: text[:80].encode()
+
+
+each_truncating_tokenizer = pytest.mark.parametrize(
+    "make_tokenizer",
+    [
+        truncates_on_the_right,
+        truncates_on_the_left_between_added_tokens,
+        truncates_and_pads_without_a_mask,
+        truncates_the_text_itself,
+    ],
+)
+
+
+@only("numpy")
+@each_truncating_tokenizer
+def test_a_truncating_tokenizer_is_accepted_while_every_text_fits(make_tokenizer):
+    report = score(make_tokenizer(), SHORT_TEXTS)
+
+    assert report.words == 4
+
+
+@only("numpy")
+@each_truncating_tokenizer
+def test_a_truncating_tokenizer_is_refused_at_the_first_text_that_it_cuts(make_tokenizer):
+    texts = [*SHORT_TEXTS, "word " * 300]
+
+    with pytest.raises(ValueError, match="Document 2: The tokenizer truncates"):
+        score(make_tokenizer(), texts)
+
+
+# Keras's own tokenizer, which needs TensorFlow.
+
+
+def text_vectorization(**options):
+    return keras.layers.TextVectorization(vocabulary=["an", "at", "once"], **options)
 
 
 @only("tensorflow")
-def test_text_vectorization():
-    def make(**options):
-        return keras.layers.TextVectorization(vocabulary=["an", "at", "once"], **options)
+def test_the_padding_of_text_vectorization_is_not_scored():
+    padding_layer = text_vectorization(output_sequence_length=32)
+    plain_layer = text_vectorization()
 
-    assert score(make(output_sequence_length=32), TEXTS[:2]) == score(make(), TEXTS[:2])
+    assert score(padding_layer, SHORT_TEXTS) == score(plain_layer, SHORT_TEXTS)
+
+
+@only("tensorflow")
+def test_truncation_by_text_vectorization_is_refused():
+    layer = text_vectorization(output_sequence_length=32)
+
     with pytest.raises(ValueError, match="output_sequence_length=None"):
-        score(make(output_sequence_length=32), "once " * 300)
-
-
-@plain
-def test_start_tokens_that_are_refused():
-    with pytest.raises(ValueError, match="starts each text with 0, but `bos_token_id` is 1"):
-        score(bpe("<s> $A"), bos_token_id=1)
-    with pytest.raises(ValueError, match="puts 2 tokens before"):
-        score(bpe("<s> </s> $A"))
-    with pytest.raises(ValueError, match="pass its EOS"):
-        score(bpe(), bos_token_id=None).bits_per_byte  # noqa: B018
-
-
-def assert_completions_match_offsets(tokenizer, model, count):
-    """The tokenizer's own offsets say which tokens hold part of the completion."""
-    text, rng = TEXT + " ".join(SCRIPTS * 9), np.random.default_rng(0)
-    cuts = rng.integers(40, len(text) - 20, size=count)
-    prompts, completions = [text[i - 40 : i] for i in cuts], [text[i : i + 20] for i in cuts]
-    options = {
-        "tokenizer": tokenizer,
-        "keep_tokens": True,
-        "context_length": 128,
-        "bos_token_id": 0,
-    }
-    report = evaluate(completions, model, prompts=prompts, **options)
-    for prompt, completion, document in zip(prompts, completions, report.documents, strict=True):
-        both = tokenizer.encode(prompt + completion)
-        expected = [i for i, (_, end) in zip(both.ids, both.offsets, strict=True) if end > 40]
-        assert document.token_ids.tolist() == expected, (prompt, completion)
-        assert document.bytes == len(completion.encode())
-
-
-@plain
-def test_each_token_that_holds_part_of_a_completion_is_scored():
-    assert_completions_match_offsets(bpe(), MODEL, 1000)
-    report = score(bpe(), ["the", "a"], prompts="Answer: ", bos_token_id=None)
-    assert (report.tokens, report.words, report.bits_per_byte > 0) == (2, 2, True)
-
-
-@plain
-def test_token_bytes_add_up_to_the_text():
-    import sentencepiece
-    from tokenizers import Tokenizer, decoders, models, normalizers
-    from transformers import PreTrainedTokenizerFast
-
-    pieces = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_proto())
-    scores = [(pieces.id_to_piece(i), -1.0) for i in range(600)]
-    converted = Tokenizer(models.Unigram(scores, 0, byte_fallback=True))
-    converted.normalizer = normalizers.Replace(" ", "▁")
-    converted.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
-    added = fast("<s> $A </s>")
-    added.add_tokens(["façade"])
-    for tokenizer in (added, pieces, PreTrainedTokenizerFast(tokenizer_object=converted)):
-        table = token_bytes(tokenizer, vocabulary_size=640)
-        assert [table[tokenizer.encode(x)].sum() for x in SCRIPTS] == [
-            len(x.encode()) for x in SCRIPTS
-        ]
-        assert (len(table), table[0], table[601:].any()) == (640, 0, False)
-
-
-@plain
-def test_token_bytes_refuses():
-    from tokenizers import Tokenizer, models
-
-    for tokenizer in (Tokenizer(models.WordPiece({"a": 0, "##a": 1})), str.encode):
-        with pytest.raises(ValueError, match="Cannot measure"):
-            token_bytes(tokenizer)
-    with pytest.raises(ValueError, match="vocabulary_size"):
-        token_bytes(bpe(), 599)
+        score(layer, "once " * 300)
