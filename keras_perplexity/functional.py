@@ -14,7 +14,7 @@ from keras_perplexity._backends.arrays import (
     dtype_name,
     entry_point,
     namespace,
-    to_numpy,
+    read_values,
 )
 from keras_perplexity._core import arguments
 from keras_perplexity._core.arguments import MaskTokenId
@@ -92,7 +92,9 @@ def distribution_perplexity(p: Any, from_logits: bool = False, axis: int = -1) -
     """
     scores = read_scores(p, "p", from_logits=from_logits)
     rank = len(scores.shape)
-    if rank == 0 or scores.shape[_read_axis(axis, rank)] == 0:
+    if rank > 0:
+        axis = _read_axis(axis, rank)
+    if rank == 0 or scores.shape[axis] == 0:
         raise ValueError(f"`p` needs an axis of outcomes. Received: shape {tuple(scores.shape)}.")
     xp = namespace(scores)
     scores = cast(scores, _result_dtype(scores) if backend.is_tensor(scores) else "float64")
@@ -130,7 +132,7 @@ def _refuse_negative(probabilities: Array) -> Array:
     any_negative = xp.any(is_negative)
     if backend.is_concrete(any_negative) and any_negative:
         message = wrong_kind_message("`p`", from_logits=False)
-        raise ValueError(f"{message} Received: {to_numpy(probabilities).min()}.")
+        raise ValueError(f"{message} Received: {read_values(probabilities).min()}.")
     return xp.where(is_negative, math.nan, probabilities)
 
 

@@ -21,7 +21,7 @@ from keras_perplexity._fused.step_records import StepInputs, StepOutputs, pack, 
 from keras_perplexity._keras import internals, masks
 from keras_perplexity.lazy_logits import LazyLogits
 from keras_perplexity.losses import TokenCrossentropy
-from keras_perplexity.metrics import BitsPerByte, Perplexity
+from keras_perplexity.metrics import NatsPerUnit
 
 _ACCURACY_NAMES = ("acc", "accuracy", "sparse_categorical_accuracy", "SparseCategoricalAccuracy")
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
@@ -39,6 +39,7 @@ class FusedHead(keras.Model):
         model: A functional or sequential model that ends in a `Dense` without activation, or
             in a reversed `ReversibleEmbedding`.
 
+    >>> from keras_perplexity import Perplexity
     >>> model = keras.Sequential([keras.layers.Embedding(9, 4), keras.layers.Dense(9)])
     >>> fused = FusedHead(model)
     >>> fused.compile("adam", TokenCrossentropy(), metrics=[Perplexity(from_logits=True)])
@@ -116,9 +117,10 @@ class FusedHead(keras.Model):
         if outputs is None:
             return super().compute_metrics(x, y, y_pred, sample_weight)
         predictions = self._as_predictions(outputs)
+        # Under `metrics=`, our metrics skip tokens of weight 0, as `_keras/patches.py` explains.
         has_weight = None if sample_weight is None else keras.ops.not_equal(sample_weight, 0)
         for metric, is_weighted in internals.compiled_metrics(self, y, predictions):
-            if isinstance(metric, Perplexity | BitsPerByte):
+            if isinstance(metric, NatsPerUnit):
                 metric.update_state(y, predictions, sample_weight if is_weighted else has_weight)
             else:
                 _update_accuracy(metric, outputs, sample_weight if is_weighted else None)
@@ -159,7 +161,9 @@ class _Needs(NamedTuple):
 
     options: Options
     top1: bool
-    rows_of_weight_zero: bool
+    """Whether an accuracy needs to know if each label has the largest logit."""
+    zero_weight_rows: bool
+    """Whether rows of weight 0 must be computed too."""
 
 
 def _find_needs(losses: list[Any], unweighted: list[Any], weighted: list[Any]) -> _Needs:
@@ -172,15 +176,15 @@ def _find_needs(losses: list[Any], unweighted: list[Any], weighted: list[Any]) -
             )
     our_metrics = [metric for metric in unweighted + weighted if not _is_accuracy(metric)]
     for metric in our_metrics:
-        kinds = (Perplexity, BitsPerByte)
-        if not any(_behaves_as(metric, kind, methods=("update_state",)) for kind in kinds):
+        if not _behaves_as(metric, NatsPerUnit, methods=("update_state",)):
             raise ValueError(
                 "`FusedHead` never builds the logits, so it takes only `Perplexity`, "
                 "`BitsPerByte` and sparse categorical accuracy. Evaluate other metrics on "
                 f"`fused.model`. Received: {metric!r}"
             )
 
-    # Keras's accuracy knows no `mask_token_id`, and under `metrics=` no weights.
+    # Keras's accuracy also counts masked ids and, under `metrics=`, tokens of weight 0. So with it
+    # those rows must be computed.
     has_accuracy = any(map(_is_accuracy, unweighted + weighted))
     has_unweighted_accuracy = any(map(_is_accuracy, unweighted))
     all_options = [consumer._options() for consumer in losses + our_metrics]
@@ -190,7 +194,7 @@ def _find_needs(losses: list[Any], unweighted: list[Any], weighted: list[Any]) -
     needs_float64 = any(options.min_dtype == "float64" for options in all_options)
     dtype = "float64" if needs_float64 else "float32"
     options = Options(tuple(sorted(masked_by_all)), dtype, differentiable=True)
-    return _Needs(options, top1=has_accuracy, rows_of_weight_zero=has_unweighted_accuracy)
+    return _Needs(options, top1=has_accuracy, zero_weight_rows=has_unweighted_accuracy)
 
 
 def _listed(given: Any) -> list[Any]:
@@ -215,19 +219,27 @@ def _with_labels_in_inputs(data: Any) -> tuple[Any, ...]:
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     if y is None:
         raise ValueError("`FusedHead` needs labels: pass `y`, or batches of `(x, y)`.")
-    (labels,) = keras.tree.flatten(y)
-    (weights,) = keras.tree.flatten(sample_weight)
+    labels = _only_array(y, "y")
+    weights = None if sample_weight is None else _only_array(sample_weight, "sample_weight")
     return pack(StepInputs(x, labels, weights)), labels, weights
+
+
+def _only_array(nest: Any, name: str) -> Array:
+    """Keras lets the labels or weights of a single output come in a list or a dict."""
+    arrays = keras.tree.flatten(nest)
+    if len(arrays) != 1:
+        raise ValueError(f"The model has one output, but `{name}` holds {len(arrays)} arrays.")
+    return arrays[0]
 
 
 @entry_point
 def _score(needs: _Needs, step: StepInputs, logits: LazyLogits) -> StepOutputs:
-    """Wrong labels and weights are passed over here. The loss and each metric refuse them."""
+    """Return each token's loss. Wrong labels and weights raise later, in the loss or a metric."""
     predictions = read_lazy_logits(logits, with_top1=needs.top1)
     batch = read_batch(step.labels, predictions, step.sample_weight, from_logits=True)
     ids = to_ids(batch.labels)
     is_needed = (ids >= 0) & (ids < batch.source.shape[-1])
-    if batch.weights is not None and not needs.rows_of_weight_zero:
+    if batch.weights is not None and not needs.zero_weight_rows:
         weights = backend.cast(convert_like(batch.weights, ids), needs.options.min_dtype)
         is_needed = is_needed & (weights != 0)
     results = score_batch(batch._replace(weights=is_needed), needs.options, _losses_and_top1)

@@ -1,4 +1,4 @@
-"""`LazyLogits`: predictions that are never built.
+"""`LazyLogits`: logits that are described by their factors, and need not be built.
 
 It is only a record, which every layer of the package may import. `_fused` computes with it.
 """
@@ -15,8 +15,8 @@ from keras_perplexity._backends import compiler
 class LazyLogits:
     """Stands for `hidden @ kernel + bias` as the `y_pred` of a metric, the loss or a function.
 
-    The logits are worked through in tiles, and masked rows cost no matmul. Gradients reach
-    all three arrays. It is logits whatever `from_logits` says.
+    Large logits are worked through in tiles, where masked rows cost no matmul. Small ones are
+    simply built. Gradients reach all three arrays. It is logits whatever `from_logits` says.
 
     Args:
         hidden: Of the labels' shape, plus the hidden size. Its Keras mask applies.

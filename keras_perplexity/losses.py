@@ -13,10 +13,12 @@ from keras_perplexity._backends.arrays import (
     cast,
     dtype_name,
     entry_point,
+    is_integer,
 )
 from keras_perplexity._core import arguments
 from keras_perplexity._core.arguments import MaskTokenId
 from keras_perplexity._core.inputs import Batch, Predictions, read_batch, read_predictions
+from keras_perplexity._core.labels import to_ids
 from keras_perplexity._core.sources import Losses, Scores
 from keras_perplexity._core.tokens import Options, Tokens, score_batch
 from keras_perplexity._keras import masks
@@ -98,6 +100,7 @@ class TokenCrossentropy(keras.losses.Loss):
     # The inherited method would cast the logits, and the labels too, to the loss's dtype.
     @entry_point
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Array:
+        # In a JAX training step, this keeps the mask for the metrics that run after the loss.
         masked_tensor = y_pred.hidden if isinstance(y_pred, LazyLogits) else y_pred
         masks.carry_mask_out_of_grad(masked_tensor, masks.attach_mask)
         if type(self).call is not TokenCrossentropy.call:
@@ -126,11 +129,16 @@ class TokenCrossentropy(keras.losses.Loss):
 
     def _reduce_overridden_call(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Array:
         """Weight and reduce what a subclass's `call` returns. It gets tensors, as from Keras."""
-        labels = backend.to_tensor(as_array(y_true, "y_true"))
+        labels = as_array(y_true, "y_true")
+        if not backend.is_tensor(labels) and is_integer(labels):
+            labels = to_ids(labels)  # JAX would silently narrow a wrong label into a valid one.
+        labels = backend.to_tensor(labels)
         predictions = read_predictions(y_pred, from_logits=True)
         source = predictions.source
         if isinstance(source, Scores):
             y_pred = cast(backend.to_tensor(source.scores), self._sums_dtype)
+            if predictions.mask is not None:  # The cast may have dropped it.
+                y_pred = masks.attach_mask(y_pred, predictions.mask)
         losses = self.call(labels, y_pred)
 
         losses_shape = tuple(losses.shape)

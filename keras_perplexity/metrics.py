@@ -63,7 +63,8 @@ def _add_batch(tokens: Tokens, state: Array) -> Array:
     """Return the state with a batch's totals added."""
     units = tokens.weights
     if tokens.num_bytes is not None:
-        # A bad label may have 0 bytes. It must count all the same, or its NaN might not show.
+        # A bad label may be clipped to a token of 0 bytes. It counts as 1, or the units could
+        # stay 0, and `result` would give 0 in place of NaN.
         num_bytes = clip(tokens.num_bytes, 1, INT32_MAX)
         units = units * cast(num_bytes, dtype_name(units))
     faults = _NO_FAULTS  # In NumPy, a wrong value has raised by now.
@@ -74,7 +75,7 @@ def _add_batch(tokens: Tokens, state: Array) -> Array:
     return running_sums.add(state, totals.to_vector())
 
 
-class _NatsPerUnit(StepAwareMetric):
+class NatsPerUnit(StepAwareMetric):
     """The base of both metrics. A subclass says what figure the nats per unit stand for."""
 
     _token_bytes: Array | None = None
@@ -88,9 +89,10 @@ class _NatsPerUnit(StepAwareMetric):
         self.from_logits = bool(from_logits)
         self.mask_token_id = arguments.read_mask_token_id(mask_token_id)
         self._lock = threading.RLock()
-        # With `add_variable`, a mixed-precision layer would read the state in 16 bits. A slash
-        # separates the parts of a variable's path, so the name may not hold one.
-        with keras.name_scope(self.name.replace("/", ">")):
+        scope_name = self.name.replace("/", ">")  # A slash separates the parts of a path.
+        with keras.name_scope(scope_name):
+            # `add_variable` cannot turn autocast off, so under mixed precision a layer would
+            # read the state in 16 bits.
             self._state = keras.Variable(
                 lambda shape, dtype: np.zeros(shape, dtype),
                 shape=running_sums.state_shape(_NUM_SUMS),
@@ -125,7 +127,7 @@ class _NatsPerUnit(StepAwareMetric):
             from_logits=self.from_logits,
             token_bytes=self._token_bytes,
         )
-        with self._locked(batch.labels):
+        with self._locked(probe=batch.labels):
             old_state = self._read_state()
             new_state = score_batch(batch, self._options(), _add_batch, old_state)
             self._write_state(old_state, new_state)
@@ -142,6 +144,7 @@ class _NatsPerUnit(StepAwareMetric):
         if not is_traced and any(totals.faults):
             self._warn_of(totals.faults)
         xp = namespace(state)
+        # If the sum of the weights has overflowed, the ratio means nothing.
         nats_per_unit = xp.where(xp.isfinite(totals.units), totals.nats / totals.units, math.nan)
         figure = xp.where(totals.units == 0, 0, self._figure(nats_per_unit))
         return backend.to_tensor(cast(figure, self._sums_dtype))
@@ -151,10 +154,11 @@ class _NatsPerUnit(StepAwareMetric):
             super().reset_state()
 
     @entry_point
-    def merge_state(self, metrics: Iterable["_NatsPerUnit"]) -> None:
+    def merge_state(self, metrics: Iterable["NatsPerUnit"]) -> None:
         """Add the totals of other instances of this metric, which stay unchanged."""
         others = [metrics] if isinstance(metrics, keras.metrics.Metric) else list(metrics)
         for other in others:
+            # A subclass may be merged with its parent, unless it computes another figure.
             has_same_figure = getattr(type(other), "_figure", None) is type(self)._figure
             if not has_same_figure:
                 raise ValueError(
@@ -188,12 +192,14 @@ class _NatsPerUnit(StepAwareMetric):
     def _options(self) -> Options:
         return Options(arguments.as_id_tuple(self.mask_token_id), self._sums_dtype)
 
-    def _locked(self, x: Array = None) -> contextlib.AbstractContextManager[Any]:
-        """Keep other threads from the state, unless this is a trace, where `x` is not concrete.
+    def _locked(self, probe: Array = None) -> contextlib.AbstractContextManager[Any]:
+        """Keep other threads from the state. A compiler could not translate a lock.
 
-        A compiler could not translate a lock.
+        Args:
+            probe: An argument of the call. TensorFlow and torch know whether they are tracing,
+                but on JAX only an array shows that.
         """
-        return self._lock if backend.is_concrete(x) else contextlib.nullcontext()
+        return self._lock if backend.is_concrete(probe) else contextlib.nullcontext()
 
     def _read_state(self) -> Array:
         state = as_array(self._state, "state")
@@ -230,7 +236,7 @@ class _NatsPerUnit(StepAwareMetric):
 
 
 @keras.saving.register_keras_serializable(package="keras_perplexity")
-class Perplexity(_NatsPerUnit):
+class Perplexity(NatsPerUnit):
     """The exponential of the weighted mean cross-entropy of all scored tokens.
 
     `exp(sum(w * -log p(label)) / sum(w))`, where a token's weight `w` is the product of
@@ -265,7 +271,7 @@ class Perplexity(_NatsPerUnit):
 
 
 @keras.saving.register_keras_serializable(package="keras_perplexity")
-class BitsPerByte(_NatsPerUnit):
+class BitsPerByte(NatsPerUnit):
     """Cross-entropy in bits for each byte of text, which compares across tokenizers.
 
     `sum(w * -log2 p(label)) / sum(w * token_bytes[label])`, with `w` and the other

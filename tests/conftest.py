@@ -10,7 +10,6 @@ the run fails. A test that does not run meets one of two fates:
 import importlib.util
 import os
 import shutil
-import sys
 
 import pytest
 
@@ -54,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
 def belongs_to_another_backend(item):
     for mark in item.iter_markers("only"):
         backends = mark.args
-        if backends and BACKEND not in backends:
+        if BACKEND not in backends:
             return True
     # Parameters depend on the backend. The NumPy backend, for one, has no compiled mode.
     for mark in item.iter_markers("skip"):
@@ -74,10 +73,6 @@ def reason_to_skip(item):
     for module in needed_modules(item):
         if importlib.util.find_spec(module) is None:
             return f"needs {module}, which is not installed"
-    # An `only()` that names no backend is covered by no other run.
-    for mark in item.iter_markers("only"):
-        if not mark.args:
-            return f"runs on no backend on {sys.platform}"
     return None
 
 
@@ -94,12 +89,12 @@ def needed_modules(item):
 def both_installs(request):
     """Run a test twice: with Numba's kernel, however small the input, and as if without Numba."""
     # Import late, because Keras must not be imported before `KERAS_BACKEND` is set.
-    from keras_perplexity._kernels import routes as _routes
+    from keras_perplexity._kernels import routing
 
     if request.param == "numba":
-        install = _routes.using(first="numba")
+        install = routing.using(first="numba")
     else:
-        install = _routes.using(without="numba")
+        install = routing.using(without="numba")
     with install:
         yield
 

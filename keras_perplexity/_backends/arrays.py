@@ -1,7 +1,7 @@
 """Functions that take a NumPy array or a tensor alike, so that logic is written once.
 
-The work for each token is small. When its values can be read it runs in NumPy, which starts
-faster than any framework and compiles nothing. In a trace the same code runs on tensors.
+The work for each token is small. An eager call on a CPU that needs no gradient does it in NumPy,
+which starts faster than any framework and compiles nothing. Other calls run it on tensors.
 """
 
 import functools
@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from keras_perplexity._backends import Array, backend, compiler
+from keras_perplexity._backends import Array, autodiff, backend, compiler
 from keras_perplexity._backends.base import Backend
 from keras_perplexity._backends.base import backend as numpy_backend
 
@@ -174,6 +174,11 @@ def accurate_sum(x: Array, axis: Any = None) -> Array:
 
 def to_numpy(x: Array) -> np.ndarray:
     return backend.to_numpy(x) if backend.is_tensor(x) else x
+
+
+def read_values(x: Array) -> np.ndarray:
+    """As `to_numpy`, but also under an eager `jax.grad`, where `x` is a tracer that has values."""
+    return to_numpy(autodiff.stop_gradient(x))
 
 
 def to_numpy_if_concrete(x: Array) -> Array:

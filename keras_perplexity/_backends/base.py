@@ -51,7 +51,7 @@ class Backend:
         return False
 
     def is_concrete(self, x: Array) -> bool:
-        """Whether the values of `x` can be read now, as opposed to being traced."""
+        """Whether the values of `x` can be read now. Not so in a trace, or on another host."""
         return True
 
     def is_tracer(self, x: object) -> bool:
@@ -84,7 +84,10 @@ class Backend:
         return np.asarray(x)
 
     def to_tensor(self, x: Array, like: Array = None) -> Array:
-        """Convert `x` to a tensor on the device of `like`. It keeps its dtype if the device can."""
+        """Convert `x` to a tensor, which keeps its dtype if the device has that.
+
+        On torch it goes to the device of `like`. The other frameworks place it themselves.
+        """
         return np.asarray(x)
 
     def cast(self, x: Array, dtype: str) -> Array:

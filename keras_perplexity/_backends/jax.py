@@ -22,8 +22,8 @@ from keras_perplexity._backends.base import (
 # A compiled copy is quicker than `device_put`, but compiles for each shape. So it serves only
 # arrays as small as a metric's state or result, which have few shapes.
 _compiled_copy = jax.jit(lambda x: x)
-_STATE_SIZE = 10
-_STATE_RANK = 2
+_MAX_SIZE_TO_COPY = 10  # A state has a high and a low part for each of five sums.
+_MAX_RANK_TO_COPY = 2
 
 
 class JaxBackend(Backend):
@@ -55,7 +55,7 @@ class JaxBackend(Backend):
     def to_tensor(self, x: Array, like: Array = None) -> Array:
         if self.is_tensor(x):
             return x
-        if x.size <= _STATE_SIZE and x.ndim <= _STATE_RANK:
+        if x.size <= _MAX_SIZE_TO_COPY and x.ndim <= _MAX_RANK_TO_COPY:
             return _compiled_copy(x)
         return jax.device_put(x)
 

@@ -20,7 +20,8 @@ from keras_perplexity._backends.warnings import warn
 
 MaskTokenId: TypeAlias = int | Iterable[int] | None
 
-# A label that fits no int32 becomes the largest or the smallest one, which no mask may hide.
+# `labels.to_ids` turns a label that fits no int32 into the largest or the smallest one. Those two
+# cannot be masked, so that such a label is still reported.
 _MAX_MASK_ID = INT32_MAX - 1
 
 
@@ -60,7 +61,8 @@ def as_id_tuple(mask_token_id: int | Iterable[int] | None) -> tuple[int, ...]:
 def read_token_bytes(given: Any) -> np.ndarray:
     """Return a private int32 copy of `token_bytes`."""
     table = to_numpy(as_array(given, "token_bytes"))
-    if table.ndim != 1 or not table.any() or (table < 0).any() or (table % 1 != 0).any():
+    is_length = (table >= 0) & (table <= float(INT32_MAX)) & (table % 1 == 0)
+    if table.ndim != 1 or not table.any() or not is_length.all():
         raise ValueError(
             "`token_bytes` must list each token's length in bytes: whole numbers, none "
             f"negative and not all 0. Received: token_bytes={table}"

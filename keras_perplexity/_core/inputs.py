@@ -30,6 +30,11 @@ class Predictions:
     mask: Array | None
     """The Keras mask."""
 
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """Keras reads this when a loss raises, to add a hint to the error."""
+        return self.source.shape
+
 
 class Batch(NamedTuple):
     labels: Array
@@ -76,8 +81,8 @@ def read_batch(
             f"{source.shape[-1]} classes. Use the model's own tokenizer, and give length 0 "
             "to classes that only pad the vocabulary."
         )
-    weights = read_weights(sample_weight, "`sample_weight`", labels)
-    mask = read_weights(predictions.mask, "The Keras mask of `y_pred`", labels)
+    weights = read_weights(sample_weight, "sample_weight", labels)
+    mask = read_weights(predictions.mask, "y_pred._keras_mask", labels)
     return Batch(labels, source, weights, mask, token_bytes)
 
 

@@ -63,7 +63,8 @@ def _check_on_tensors(logits: Array, scored: Array) -> Array:
     is_scored = xp.reshape(scored, (-1,))
     from_start = backend.arange(num_tokens, like=scored)
     from_end = num_tokens - 1 - from_start
-    first = num_tokens - 1 - xp.amax(xp.where(is_scored, from_end, 0))
+    first_from_end = xp.amax(xp.where(is_scored, from_end, 0))
+    first = num_tokens - 1 - first_from_end
     last = xp.amax(xp.where(is_scored, from_start, 0))
     # A batch of unknown size may turn out to be empty. The slice then leaves no row to read.
     positions = xp.stack([first, last])[:num_tokens]
@@ -74,7 +75,7 @@ def _check_on_tensors(logits: Array, scored: Array) -> Array:
     return backend.cond(
         is_possible,
         if_true=lambda: _are_distributions(rows, _tolerance(logits)),
-        if_false=lambda: is_possible,
+        if_false=lambda: is_possible,  # This is False, as a tensor.
     )
 
 

@@ -64,8 +64,8 @@ def _two_sum(state: Array, values: Array) -> Array:
     """Add with Knuth's two-sum, which recovers the rounding error of an addition exactly."""
     xp = namespace(state)
     high, low = unstack(state)
-    # The state must be the first operand. A count of tokens may be a constant, and compilers
-    # would simplify `(high + constant) - constant` to `high`.
+    # The mirrored form, with `rounded - values`, would not do. A count of tokens may be a
+    # constant, and compilers simplify `(high + constant) - constant` to `high`.
     rounded = high + values
     added = rounded - high
     rounding_error = (high - (rounded - added)) + (values - added)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from keras_perplexity._backends import Array, autodiff, backend, compiler
-from keras_perplexity._backends.arrays import cast, convert_like, dtype_name, namespace
+from keras_perplexity._backends.arrays import cast, convert_like, dtype_name, namespace, to_numpy
 from keras_perplexity._backends.base import Size
 from keras_perplexity._core.probabilities import are_probabilities
 from keras_perplexity._fused import routes as fused_routes
@@ -122,17 +122,22 @@ class Scores(Source):
 
     def token_losses(self, plan: Plan, labels: Array, scored: Array) -> SourceLosses:
         assert plan.route is not None
-        rows = Rows(self.scores, labels, scored, self.from_logits, plan.dtype)
+        scores = self.scores
+        if not backend.is_tensor(labels):
+            # No gradient is wanted. If the kernel reads NumPy arrays, so may the check below.
+            scores = to_numpy(scores) if plan.route.in_numpy else autodiff.stop_gradient(scores)
+        rows = Rows(scores, labels, scored, self.from_logits, plan.dtype)
         results = cross_entropy(plan.route, rows)
         if not self.from_logits:
-            has_negative_value = results.total < 0
+            has_negative_value = results.total < 0  # Kernels give such a row a total of -inf.
             return SourceLosses(results.losses, wrong_kind=has_negative_value)
-        is_softmax_output = are_probabilities(autodiff.stop_gradient(self.scores), scored)
+        is_softmax_output = are_probabilities(autodiff.stop_gradient(scores), scored)
         return SourceLosses(results.losses, wrong_kind=scored & is_softmax_output)
 
 
-# On torch, copying the tokens of a batch from a GPU costs less than some fifty launches for them.
-# That holds up to these sizes. Beyond them the kernel runs long enough to hide the launches.
+# On a GPU, eager torch launches about fifty operations for the steps for each token. Up to these
+# sizes it is quicker to copy the tokens' arrays to the host. Beyond them, the kernel runs long
+# enough to hide the launches.
 _MAX_SCORES_FOR_NUMPY = 2**25
 _MAX_TOKENS_FOR_NUMPY = 2**14
 

@@ -1,7 +1,9 @@
 """From a batch to a loss and a weight for each token. Every metric, loss and function comes here.
 
 There are three steps: select the tokens to score, ask the source for their losses, and check the
-values. They are written once, and run in NumPy where that is quicker and otherwise on tensors.
+values. They are written once, and the labels set the mode. With NumPy labels, every array for the
+tokens is NumPy's and has no gradient, and only the predictions may stay a tensor. With labels that
+are a tensor, all are.
 """
 
 import math
@@ -11,7 +13,15 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from keras_perplexity._backends import Array, autodiff, backend, compiler
-from keras_perplexity._backends.arrays import cast, clip, convert_like, namespace, take, to_numpy
+from keras_perplexity._backends.arrays import (
+    cast,
+    clip,
+    convert_like,
+    namespace,
+    read_values,
+    take,
+    to_numpy,
+)
 from keras_perplexity._backends.base import Flagged
 from keras_perplexity._core.errors import BadValueError, Faults, fault_messages
 from keras_perplexity._core.inputs import Batch, to_tensors
@@ -26,7 +36,7 @@ class Options(NamedTuple):
     masked_ids: tuple[int, ...] = ()
     """The labels of `mask_token_id`."""
     min_dtype: str = "float32"
-    """The minimum dtype of the arithmetic. float64 predictions raise it."""
+    """The dtype of the arithmetic, unless the predictions are float64."""
     differentiable: bool = False
 
 
@@ -67,13 +77,17 @@ def score_batch(
     The caller's last step is passed in, so that a backend can compile it with the rest as one
     program. It is part of that program's key, so it must be a module-level function.
 
+    Args:
+        extra: Arrays that are passed on to `summarize`, such as a metric's state.
+
     Raises:
         BadValueError: For a wrong value at a scored position, unless the call is traced.
     """
     arrays = batch.arrays()
     traced = not all(map(backend.is_concrete, arrays))
     needs_gradient = options.differentiable and any(map(autodiff.tracks_gradient, arrays))
-    if traced or needs_gradient or batch.source.needs_tensors:
+    must_use_tensors = traced or needs_gradient or batch.source.needs_tensors
+    if must_use_tensors:
         # The plan depends on the device and the dtype that the predictions have as tensors.
         tensors = to_tensors(batch, options.min_dtype)
         plan = _make_plan(tensors.source, options, traced=traced)
@@ -86,10 +100,11 @@ def score_batch(
     if not options.differentiable:
         tensors = tensors.map(autodiff.stop_gradient)
     static = (summarize, options, plan)
-    result = compiler.run_as_one_program(_score_and_summarize, static, tensors, *extra)
+    result = compiler.run_as_one_program(_score_on_tensors, static, tensors, *extra)
     summary, faults = result.value
-    if backend.is_concrete(result.flag) and to_numpy(result.flag):
-        _raise_for_first_fault(faults, batch)
+    any_fault = result.flag
+    if backend.is_concrete(any_fault) and to_numpy(any_fault):
+        _raise_unless_building(faults, batch)
     return summary
 
 
@@ -101,11 +116,11 @@ def _make_plan(source: Source, options: Options, *, traced: bool) -> Plan:
 def _score_in_numpy(options: Options, plan: Plan, batch: Batch) -> Tokens:
     tokens = _score(options, plan, batch._replace(labels=to_numpy(batch.labels)))
     if np.count_nonzero(tokens.is_faulty):
-        _raise_for_first_fault(tokens.faults, batch)
+        _raise_unless_building(tokens.faults, batch)
     return tokens
 
 
-def _score_and_summarize(
+def _score_on_tensors(
     summarize: Callable[..., Summary], options: Options, plan: Plan, batch: Batch, *extra: Array
 ) -> Flagged:
     tokens = _score(options, plan, batch)
@@ -163,7 +178,8 @@ def _select(options: Options, dtype: str, batch: Batch) -> _Selection:
     scored = unmasked
     weights = None
     if batch.weights is not None:
-        # Weights are rounded to the minimum dtype first, as `to_tensors` does.
+        # Round first, as `to_tensors` does, so that a weight that underflows to 0 is unscored
+        # in NumPy and on tensors alike.
         weights = cast(convert_like(batch.weights, ids), options.min_dtype)
         weights = xp.broadcast_to(cast(weights, dtype), shape)
         weights = xp.where(unmasked, weights, 0)
@@ -187,6 +203,7 @@ def _check_values(selection: _Selection, source_losses: SourceLosses, dtype: str
     if not backend.is_concrete(losses):
         # Nothing can raise in a trace, so a wrong value makes the figure NaN.
         losses = xp.where(is_faulty, math.nan, losses)
+        # The NaN loss carries the fault, so the total weight must stay positive and finite.
         weights = xp.where(bad_weight, 1, weights)
     return Tokens(
         losses=losses,
@@ -199,7 +216,8 @@ def _check_values(selection: _Selection, source_losses: SourceLosses, dtype: str
     )
 
 
-def _raise_for_first_fault(faults: Faults[Array], batch: Batch) -> None:
+def _raise_unless_building(faults: Faults[Array], batch: Batch) -> None:
+    """Raise for the first wrong value. Keras builds with placeholders, which may hold any."""
     if internals.is_building():
         return
     messages = fault_messages(from_logits=batch.source.from_logits)
@@ -207,15 +225,15 @@ def _raise_for_first_fault(faults: Faults[Array], batch: Batch) -> None:
     if bad_label.any():
         message = messages.bad_label
         position = _first_position(bad_label)
-        received = str(to_numpy(batch.labels)[position])
+        received = str(read_values(batch.labels)[position])
     elif bad_weight.any():
         message = messages.bad_weight
         position = _first_position(bad_weight)
-        received = str(np.broadcast_to(to_numpy(batch.weights), bad_weight.shape)[position])
+        received = str(np.broadcast_to(read_values(batch.weights), bad_weight.shape)[position])
     else:
         message = messages.wrong_kind
         position = _first_position(wrong_kind)
-        row = to_numpy(batch.source.main_array[position])
+        row = read_values(batch.source.main_array[position])
         received = f"a row from {row.min()!s} to {row.max()!s}"
     raise BadValueError(
         f"{message} Received: {received} at position {position}, with `y_pred` of shape "

@@ -6,15 +6,15 @@ from keras_perplexity._backends import Array
 from keras_perplexity._backends.arrays import as_array, dtype_name, namespace
 
 
-def read_weights(given: Any, subject: str, labels: Array) -> Array | None:
+def read_weights(given: Any, name: str, labels: Array) -> Array | None:
     """Return weights that broadcast against `labels`. Their first axis is the batch.
 
     Args:
-        subject: What to call the weights in an error.
+        name: What to call the weights in an error.
     """
     if given is None:
         return None
-    weights = as_array(given, "sample_weight")
+    weights = as_array(given, name)
     given_shape = tuple(weights.shape)
     labels_shape = tuple(labels.shape)
     has_trailing_axis = len(given_shape) == len(labels_shape) + 1 and given_shape[-1] in (1, None)
@@ -22,12 +22,12 @@ def read_weights(given: Any, subject: str, labels: Array) -> Array | None:
         weights = namespace(weights).squeeze(weights, -1)
     if not _fits_leading_axes(tuple(weights.shape), labels_shape):
         raise ValueError(
-            f"{subject} must be a scalar, or one value for each sequence or each token of "
+            f"`{name}` must be a scalar, or one value for each sequence or each token of "
             f"labels of shape {labels_shape}. Received: shape {given_shape}. If you shifted the "
             "labels, shift it too."
         )
     if "complex" in dtype_name(weights):
-        raise ValueError(f"{subject} must be real. Received: dtype {dtype_name(weights)}.")
+        raise ValueError(f"`{name}` must be real. Received: dtype {dtype_name(weights)}.")
     new_axes = (None,) * (len(labels_shape) - len(weights.shape))
     if new_axes:
         weights = weights[(..., *new_axes)]

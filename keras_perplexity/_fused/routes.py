@@ -23,10 +23,10 @@ from keras_perplexity._kernels.routing import Facts, Route
 HeadFunction: TypeAlias = Callable[[Head, Operands, Targets], HeadLosses]
 
 SMALL_VOCAB_SIZE = 512
-"""Up to here, a row of logits is no longer than a hidden state, so avoiding it saves nothing."""
+"""Up to here, a row of logits is no longer than a typical hidden state, so tiles save little."""
 
 _FEW_LOGITS = 2**22  # These take 16 MiB in float32.
-_MAX_VOCAB_SIZE_TO_WIDEN = 4096
+_MAX_VOCAB_SIZE_FOR_FLOAT32_COPY = 4096
 
 
 def choose(head: Head, operands: Operands, *, traced: bool) -> Route[HeadFunction]:
@@ -63,12 +63,12 @@ def _through_built_logits(head: Head, operands: Operands, targets: Targets) -> H
 
 
 def _logits_are_few(facts: Facts) -> bool:
-    """A few logits take little memory, and with them the gradients cost one matmul less."""
+    """A few logits take little memory, and with them training takes three matmuls, not four."""
     if facts.num_scores == 0 or facts.vocab_size <= SMALL_VOCAB_SIZE:
         return True
     # To build logits, a 16-bit weight is copied to float32, which may outweigh them by far.
     is_16_bits = facts.scores_dtype in SIXTEEN_BIT_FLOATS
-    if is_16_bits and facts.vocab_size > _MAX_VOCAB_SIZE_TO_WIDEN:
+    if is_16_bits and facts.vocab_size > _MAX_VOCAB_SIZE_FOR_FLOAT32_COPY:
         return False
     return facts.has_at_most(_FEW_LOGITS)
 

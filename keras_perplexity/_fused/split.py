@@ -38,8 +38,11 @@ class _ReadOperands(keras.layers.Layer):
         self.built = True
         self.supports_masking = True
 
-    def call(self, hidden: Array, read_variables: Callable[[], list[Array]]) -> list[Array]:
-        return [keras.ops.cast(x, self.compute_dtype) for x in (hidden, *read_variables())]
+    def call(
+        self, hidden: Array, read_variables: Callable[[], dict[str, Array]]
+    ) -> dict[str, Array]:
+        arrays = {"hidden": hidden, **read_variables()}
+        return {name: keras.ops.cast(x, self.compute_dtype) for name, x in arrays.items()}
 
 
 class Split:
@@ -53,6 +56,7 @@ class Split:
     def __init__(self, model: keras.Model) -> None:
         self._model_class = type(model)
         self._outer_soft_cap: float | None = None
+        self.head: keras.Layer
         self.body = self._cut(model)
         self._is_dense = isinstance(self.head, keras.layers.Dense)
         dtype = getattr(self.head, "reverse_dtype", None) or self.head.compute_dtype
@@ -81,16 +85,18 @@ class Split:
     def _read_operands(self, hidden: Array) -> Operands:
         head = self.head
 
-        def read_variables() -> list[Array]:
-            if self._is_dense:
-                return [head.kernel, head.bias] if head.use_bias else [head.kernel]
-            return [head.embeddings if head.tie_weights else head.reverse_embeddings]
+        def read_variables() -> dict[str, Array]:
+            if not self._is_dense:
+                return {"weight": head.embeddings if head.tie_weights else head.reverse_embeddings}
+            if not head.use_bias:
+                return {"weight": head.kernel}
+            return {"weight": head.kernel, "bias": head.bias}
 
-        hidden, weight, *bias = self._reader(hidden, read_variables=read_variables)
-        return Operands(hidden, weight, bias[0] if bias else None)
+        arrays = self._reader(hidden, read_variables=read_variables)
+        return Operands(arrays["hidden"], arrays["weight"], arrays.get("bias"))
 
     def _cut(self, model: keras.Model) -> keras.Model:
-        """Walk back from the output, and return the model that ends before the head."""
+        """Walk back from the output, note the head and any cap, and return what comes before."""
         if not graph.is_graph(model):
             raise self._refusal(f"`{model.name}` has its own `call`", _USE_LAZY_LOGITS)
         if len(model.outputs) != 1:
@@ -100,7 +106,7 @@ class Split:
         capped = _match_soft_cap(output)
         if capped is not None and self._outer_soft_cap is None:
             self._outer_soft_cap = capped.soft_cap
-            output = capped.logits
+            output = self._skip_identities(capped.logits)
 
         node = graph.node_of(output)
         last = node.operation

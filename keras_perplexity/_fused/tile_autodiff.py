@@ -1,8 +1,9 @@
 """Joins the forward and the backward pass over tiles into one differentiable function.
 
-The gradient of a row's hidden state is the row's upstream gradient times a vector that the
-forward pass can add up on its way. So a frozen head costs two matmuls. The weight's gradient needs
-each row's log-sum-exp first, and so a second pass with two more.
+The forward pass takes one matmul for the logits, and one for the gradient of each row's loss with
+respect to its hidden state, which later only needs scaling. So a frozen head costs two matmuls. The
+weight's gradient needs each row's log-sum-exp first. So if the head is trained, a backward pass
+takes one matmul to compute the logits again, and one for that gradient.
 """
 
 import functools
@@ -54,7 +55,9 @@ def _gradients(
     upstream = xp.where(targets.scored, upstream, 0)
     grads = Operands(hidden=None, weight=None, bias=None)
     if needed.hidden:
-        if outputs.hidden_grad is None:  # It was not foreseen, or an earlier call used it up.
+        # The forward pass may not have been asked for it. Or, on a retained torch graph, an
+        # earlier backward pass has overwritten it.
+        if outputs.hidden_grad is None:
             outputs = passes.forward(head, operands, targets, with_hidden_grad=True)
         hidden_grad = outputs.hidden_grad
         hidden_grad *= upstream[..., None]  # Where this is in place, it saves a large array.

@@ -52,7 +52,9 @@ def _over_classes(
         if grads.bias is None:
             return WeightGrads(weight_grad, bias=None)
         bias_sum = backend.cast(sums.bias, dtype_name(grads.bias))
-        return WeightGrads(weight_grad, layer.bias_axis.write(grads.bias, classes.start, bias_sum))
+        return WeightGrads(
+            weight_grad, layer.vector_axis.write(grads.bias, classes.start, bias_sum)
+        )
 
     bias_grad = None if operands.bias is None else xp.zeros_like(operands.bias)
     return layer.fold(write_range, WeightGrads(xp.zeros_like(operands.weight), bias_grad))
@@ -65,9 +67,9 @@ def _unstack_factors(stacked: Array) -> RowFactors:
 def _logits_grad(
     layer: OutputLayer, classes: ClassRange, hidden: Array, labels: Array, factors: RowFactors
 ) -> Array:
-    """Return a tile of `upstream * (softmax(logits) - one_hot(label))`, before any soft cap."""
+    """Return a tile of `upstream * (softmax(logits) - one_hot(label)) * cap_grad`."""
     logits, cap_grad = layer.tile(hidden, classes, with_cap_grad=True)
-    # Added together first, a large shift would swallow the digits of the logarithm.
+    # Subtract in two steps, as `shift + log_total` would round the latter away if `shift` is large.
     logits -= factors.shift[:, None]
     logits -= factors.log_total[:, None]
     probabilities = backend.exp_in_place(logits)

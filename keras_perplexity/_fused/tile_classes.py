@@ -1,7 +1,7 @@
 """Cuts the vocabulary into ranges of classes, and computes the tile of logits for each.
 
 Slicing an axis that is sharded over devices would gather it. So the vocabulary is first divided
-into as many shards as there may be devices, and a tile takes the same range from each shard.
+into shards (several only on JAX with several devices), and a tile takes the same range from each.
 """
 
 from collections.abc import Callable
@@ -71,7 +71,8 @@ class OutputLayer:
     """The weight and the bias, seen as a sequence of ranges of classes.
 
     Attributes:
-        weight_axis, bias_axis: The axis of each that runs over the vocabulary.
+        weight_axis: The axis of the weight that runs over the vocabulary.
+        vector_axis: That of an array with one entry for each class, such as the bias.
         matmul_dtype: The dtype that both operands of a matmul are cast to.
     """
 
@@ -83,9 +84,10 @@ class OutputLayer:
         self._num_shards = tile_ops.num_shards(self.vocab_size)
         self._shard_size = self.vocab_size // self._num_shards
         self.weight_axis = ShardedAxis(head.vocab_axis, self._num_shards)
-        self.bias_axis = ShardedAxis(0, self._num_shards)
+        self.vector_axis = ShardedAxis(0, self._num_shards)
 
-        # Most CPUs multiply 16-bit floats many times slower than 32-bit ones.
+        # An accelerator multiplies in the operands' own dtype, if they share one. Most CPUs
+        # multiply 16-bit floats many times slower than 32-bit ones.
         self.matmul_dtype = head.dtype
         if not sizes.is_cpu and dtype_name(operands.hidden) == dtype_name(operands.weight):
             self.matmul_dtype = dtype_name(operands.weight)
@@ -93,7 +95,8 @@ class OutputLayer:
         # On a CPU, a new array for each tile would often have its pages mapped anew.
         self._buffer = None
         if sizes.is_cpu and tile_ops.arrays_are_mutable:
-            max_rows = min(sizes.rows, operands.hidden.shape[-2])
+            *_, num_rows, _ = operands.hidden.shape  # There may be an axis of one group in front.
+            max_rows = min(sizes.rows, num_rows)
             buffer = tile_ops.full((max_rows * sizes.classes,), 0, like=operands.hidden)
             self._buffer = backend.cast(buffer, head.dtype)
 
@@ -105,7 +108,7 @@ class OutputLayer:
             weight = backend.cast(weight, self.matmul_dtype)
             bias = None
             if self._operands.bias is not None:
-                bias = self.bias_axis.read(self._operands.bias, start, size)
+                bias = self.vector_axis.read(self._operands.bias, start, size)
                 bias = backend.cast(bias, self._head.dtype)
             return body(ClassRange(start, size, weight, bias), state)
 

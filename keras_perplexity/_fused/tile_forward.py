@@ -23,10 +23,10 @@ def forward(
 ) -> TileOutputs:
     sizes = sizes_for(operands.hidden)
     if not with_hidden_grad:
-        # TensorFlow then compiles only the step for one block, which serves a batch of any size.
+        # TensorFlow compiles only the step for one block, so the batch needs no padding.
         return over_blocks(head, sizes, operands, targets, with_hidden_grad)
-    # Outside XLA, TensorFlow would copy all of `hidden_grad` for each block. So here it compiles
-    # the whole loop, for a padded batch.
+    # Outside XLA, TensorFlow would copy all of `hidden_grad` for each block. So the whole loop is
+    # compiled, and the batch is padded so that this does not happen for every size.
     padding = RowPadding(targets.scored, sizes)
     operands = operands._replace(hidden=padding.pad(operands.hidden))
     targets = Targets(*map(padding.pad, targets))
@@ -107,7 +107,7 @@ def _over_classes(
 
         earlier_max = None
         if head.with_top1:
-            tile_class_ids = layer.bias_axis.read(class_ids, classes.start, classes.size)
+            tile_class_ids = layer.vector_axis.read(class_ids, classes.start, classes.size)
             is_earlier = tile_class_ids[None] < labels[:, None]
             tile_earlier_max = xp.amax(xp.where(is_earlier, logits, -math.inf), axis=-1)
             earlier_max = xp.maximum(running.earlier_max, tile_earlier_max)
@@ -146,6 +146,7 @@ def _join_label(head: Head, weight: Array, labels: Array, running: _Running) -> 
     shift = xp.maximum(running.others_max, label_logit)
     decay = xp.exp(running.others_max - shift)
     others_total = decay * running.others_total
+    # This is `log(others_total + exp(label_logit - shift))`, but a loss near 0 keeps its digits.
     log_total = xp.log1p(others_total + xp.expm1(label_logit - shift))
     losses = log_total + (shift - label_logit)
 
@@ -154,8 +155,9 @@ def _join_label(head: Head, weight: Array, labels: Array, running: _Running) -> 
         wins = (label_logit >= running.others_max) & (label_logit > running.earlier_max)
         is_top1 = backend.cast(wins, head.dtype)
 
-    # The gradient is the sum of `p * weight` over the other classes, minus `(1 - p) * weight`
-    # for the label. Its `1 - p` is the share of the others.
+    # With `p[c]` the probability of class `c` and `w[c]` its vector in the weight, the gradient is
+    # `sum(p[c] * w[c] for c != label) - (1 - p[label]) * w[label]`, where `1 - p[label]` is
+    # `others_total / total`.
     hidden_grad = running.others_grad
     if hidden_grad is not None:
         total = others_total + xp.exp(label_logit - shift)

@@ -1,7 +1,7 @@
 """Cuts the scored rows into blocks, wherever they lie in the batch.
 
 Slicing an axis that is sharded over devices would gather it. So the rows are first divided into
-as many groups as there may be devices, and a block takes equally many rows from each group.
+groups (several only on JAX with several devices), and a block takes equally many rows from each.
 Arrays here have the shape `(groups, rows of a group, ...)`.
 """
 
@@ -72,16 +72,18 @@ class ScoredRows:
             return fold_ranges(self._max_count, large, step, state)
 
         # A compiled loop has blocks of one size. So large blocks are followed by small ones, which
-        # waste fewer rows. But each block reads the whole weight, so a rest that would fill three
-        # quarters of a large block gets one.
+        # waste fewer rows. But each block reads the whole weight, so a remainder of at least three
+        # quarters of a large block is run as a large block.
         small = self._sizes.tail_rows
         max_waste = large // 4
         group_size = self._scored_first.shape[1]
         rows_done = 0
+        # The loop of large blocks is not even compiled if no group can have so many rows.
         if group_size is None or group_size + max_waste >= large:
             num_large = (self._max_count + max_waste) // large
             state = tile_ops.loop(num_large, lambda i, state: step(i * large, large, state), state)
             rows_done = num_large * large
+        # This is 0 or less if the large blocks have covered every row.
         num_small = (self._max_count - rows_done + small - 1) // small
         return tile_ops.loop(
             num_small, lambda i, state: step(rows_done + i * small, small, state), state

@@ -13,8 +13,8 @@ class TileSizes(NamedTuple):
     is_cpu: bool
 
 
-# A CPU's tile must stay in its cache. XLA's matmuls are slower on rows whose length is a power
-# of two.
+# A CPU's tile must stay in its cache, and these sizes were found by measurement. XLA's matmuls
+# (on JAX and TensorFlow) are slower on rows whose length is a power of two, so it gets 960.
 _CPU_CLASSES = 960 if backend.name in ("jax", "tensorflow") else 2048
 CPU = TileSizes(rows=1024, tail_rows=128, classes=_CPU_CLASSES, is_cpu=True)
 

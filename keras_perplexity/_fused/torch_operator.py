@@ -1,8 +1,9 @@
 """Lets a graph that torch compiles call the passes over tiles, each as one opaque step.
 
 The number of scored rows is known only at run time, so the compiler cannot trace their loops. An
-operator takes and returns only plain values, so the records are flattened here. It cannot return
-None either, so an empty tensor stands for an array that was not asked for.
+operator takes and returns only plain values, so the records are flattened here, in the order of
+their fields. It cannot return None either, so an empty tensor stands for an array that was not
+asked for.
 """
 
 import torch

@@ -41,7 +41,10 @@ class CompiledMetric(NamedTuple):
 
 
 def compiled_metrics(model: keras.Model, y_true: Any, y_pred: Any) -> list[CompiledMetric]:
-    """Return the metrics of a model's first output, with names such as "accuracy" resolved."""
+    """Return the metrics of a model's first output, with names such as "accuracy" resolved.
+
+    If Keras has not built them yet, this does, as the model's first step would.
+    """
     container = model._compile_metrics
     if container is None:
         return []

@@ -1,4 +1,4 @@
-"""All that this package changes in Keras: four public methods of `keras.Model` are wrapped.
+"""All that this package changes in Keras: it wraps a few public methods of `keras.Model`.
 
 That happens when the first of our metrics is made, and not on import. Each method still returns
 what it did, and other metrics see no change.
@@ -100,6 +100,7 @@ def _masking_zero_weights(update_state: Function) -> Function:
     @functools.wraps(update_state)
     def wrapper(self: StepAwareMetric, *args: Any, **kwargs: Any) -> Any:
         step = _running.weighted_step
+        # Keras passes `y_true` and `y_pred` by position. A third argument would be the weights.
         lacks_weights = len(args) == 2 and kwargs.get("sample_weight") is None
         if step is not None and lacks_weights:
             y_true, y_pred = args

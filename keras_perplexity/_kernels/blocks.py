@@ -46,9 +46,9 @@ def row_sums(rows: Rows) -> RowSums:
     sums = start_sums(rows)
 
     def sum_probabilities(block: _Block) -> None:
-        library = _library(block.scores)
-        has_negative = library.amin(block.scores, -1) < 0
-        sums.total[block.rows] = library.where(has_negative, -math.inf, block.scores.sum(-1))
+        module = _array_module(block.scores)
+        has_negative = module.amin(block.scores, -1) < 0
+        sums.total[block.rows] = module.where(has_negative, -math.inf, block.scores.sum(-1))
 
     def sum_exponentials(block: _Block) -> None:
         sums.total[block.rows] = _shifted_exp(block, sums.shift).sum(-1)
@@ -63,30 +63,30 @@ def row_sums(rows: Rows) -> RowSums:
 
 def start_sums(rows: Rows) -> RowSums:
     """Return sums that shift by the label's score, and whose totals are yet to be filled in."""
-    library = _library(rows.scores)
+    module = _array_module(rows.scores)
     label_score = cast(take_along_last_axis(rows.scores, rows.labels), rows.dtype)
-    shift = library.where(label_score == -math.inf, LOWEST[rows.dtype], label_score)
-    return RowSums(label_score, shift, total=library.zeros_like(label_score))
+    shift = module.where(label_score == -math.inf, LOWEST[rows.dtype], label_score)
+    return RowSums(label_score, shift, total=module.zeros_like(label_score))
 
 
 def redo_overflowed_rows(rows: Rows, sums: RowSums) -> None:
     """Where a total of logits is too large, shift by the row's maximum. This changes `sums`."""
-    library = _library(rows.scores)
+    module = _array_module(rows.scores)
 
     def shift_by_maximum(block: _Block) -> None:
-        sums.shift[block.rows] = library.amax(block.scores, -1)
+        sums.shift[block.rows] = module.amax(block.scores, -1)
         sums.total[block.rows] = _shifted_exp(block, sums.shift).sum(-1)
 
     overflowed = sums.total > OVERFLOW
-    if library.count_nonzero(overflowed):
+    if module.count_nonzero(overflowed):
         _for_each_block(shift_by_maximum, rows, selected=overflowed & rows.scored)
 
 
 def gradient(rows: Rows, factors: GradientFactors) -> Array:
     """The gradient for logits, in their own dtype."""
-    library = _library(rows.scores)
+    module = _array_module(rows.scores)
     device = rows.scores.device
-    result = library.empty(rows.scores.shape, dtype=rows.scores.dtype, device=device)
+    result = module.empty(rows.scores.shape, dtype=rows.scores.dtype, device=device)
     scale = convert_like(factors.scale, rows.scores)
     shift = convert_like(factors.shift, rows.scores)
     label_term = convert_like(factors.label_term, rows.scores)
@@ -95,13 +95,13 @@ def gradient(rows: Rows, factors: GradientFactors) -> Array:
         block_grad = _shifted_exp(block, shift)
         block_grad *= scale[block.rows][..., None]
         as_matrix = block_grad.reshape(-1, block_grad.shape[-1])
-        every_row = library.arange(len(as_matrix), device=device)
+        every_row = module.arange(len(as_matrix), device=device)
         labels = rows.labels[block.rows].reshape(-1)
         as_matrix[every_row, labels] += label_term[block.rows].reshape(-1)
         result[block.rows] = cast(block_grad, dtype_name(result))
 
     _for_each_block(write_gradient, rows, selected=rows.scored)
-    unscored_positions = library.where(~rows.scored)
+    unscored_positions = module.where(~rows.scored)
     result[unscored_positions] = 0
     return result
 
@@ -166,16 +166,16 @@ def _allocate(size: int, dtype: str, like: Array) -> Array:
     if str(like.device) == "cpu":
         # NumPy asks the system for huge pages, which are far quicker to map than torch's.
         return convert_like(np.empty(size, dtype), like)
-    return like.new_empty(size, dtype=getattr(_library(like), dtype))
+    return like.new_empty(size, dtype=getattr(_array_module(like), dtype))
 
 
 def _shifted_exp(block: _Block, shift: Array) -> Array:
     """Compute `exp(scores - shift)` into the block's buffer."""
-    library = _library(block.scores)
-    shifted = library.subtract(block.scores, shift[block.rows][..., None], out=block.buffer)
+    module = _array_module(block.scores)
+    shifted = module.subtract(block.scores, shift[block.rows][..., None], out=block.buffer)
     return exp_in_place(shifted)
 
 
-def _library(x: Array) -> Any:
-    """Return `numpy` or `torch`, whose functions are alike as far as this module uses them."""
+def _array_module(x: Array) -> Any:
+    """Return `numpy` or `torch` itself, as `xp` lacks `empty`, `amin` and `subtract`."""
     return np if isinstance(x, np.ndarray) else sys.modules["torch"]

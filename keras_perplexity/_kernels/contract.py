@@ -24,7 +24,10 @@ where `-inf - -inf` would give NaN."""
 
 
 class Rows(NamedTuple):
-    """The input of a kernel. Its three arrays are of one kind: NumPy arrays or tensors."""
+    """The input of a kernel, which gets its three arrays as NumPy arrays or else all as tensors.
+
+    Until `routes.run_kernel` converts them, they may be mixed.
+    """
 
     scores: Array
     """Logits or probabilities, of shape `(..., vocab_size)`, in any float dtype."""

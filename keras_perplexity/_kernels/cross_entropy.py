@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from keras_perplexity._backends import Array, autodiff, backend, compiler
-from keras_perplexity._backends.arrays import cast, namespace, stack, to_numpy, unstack
+from keras_perplexity._backends.arrays import cast, namespace, stack, unstack
 from keras_perplexity._kernels import routes
 from keras_perplexity._kernels.contract import GradientFactors, Kernel, Rows, RowSums
 from keras_perplexity._kernels.routing import Route
@@ -16,7 +16,7 @@ class RowLosses(NamedTuple):
     losses: Array
     """`-log p(label)`, and 0 where the row is not scored."""
     pivot: Array
-    """For logits, the kernel's shift. For probabilities, the label's own."""
+    """For logits, the kernel's shift. For probabilities, the label's probability."""
     total: Array
     """As in `RowSums`."""
 
@@ -31,27 +31,34 @@ def cross_entropy(route: Route[Kernel], rows: Rows) -> RowLosses:
         results = cross_entropy(route, Rows(scores, labels, scored, rows.from_logits, rows.dtype))
         return RowLosses(*(x[0] for x in results))
     if not backend.is_tensor(rows.labels):
-        scores = to_numpy(rows.scores) if route.in_numpy else autodiff.stop_gradient(rows.scores)
-        return _forward(route, rows._replace(scores=scores))
+        return _forward(route, rows)
+    return _differentiable_losses(route, rows)
 
-    # The frameworks' custom gradients pass plain tensors, so the records are flattened here.
+
+def _differentiable_losses(route: Route[Kernel], rows: Rows) -> RowLosses:
+    """The frameworks' custom gradients pass plain tensors, so the records are flattened here."""
+    from_logits = rows.from_logits
+    dtype = rows.dtype
+
     def forward(scores: Array, labels: Array, scored: Array) -> Array:
         return stack(_forward(route, Rows(scores, labels, scored, from_logits, dtype)))
 
-    def backward(upstream: Array, y: Array, scores: Array, labels: Array, scored: Array) -> Array:
+    def backward(
+        upstream: Array, stacked_results: Array, scores: Array, labels: Array, scored: Array
+    ) -> Array:
         upstream = backend.xp.where(scored, upstream, 0)
         return _backward(
             Rows(scores, labels, scored, from_logits, dtype),
-            results=RowLosses(*unstack(y)),
+            results=RowLosses(*unstack(stacked_results)),
             upstream=RowLosses(*unstack(upstream)),
         )
 
-    from_logits = rows.from_logits
-    dtype = rows.dtype
     # The framework calls `backward` later, from outside this package.
     backward_entry = functools.partial(compiler.run_entry_point, backward)
-    y = autodiff.custom_gradient(forward, backward_entry, rows.scores, rows.labels, rows.scored)
-    return RowLosses(*unstack(y))
+    stacked_results = autodiff.custom_gradient(
+        forward, backward_entry, rows.scores, rows.labels, rows.scored
+    )
+    return RowLosses(*unstack(stacked_results))
 
 
 def _forward(route: Route[Kernel], rows: Rows) -> RowLosses:
@@ -73,16 +80,16 @@ def _backward(rows: Rows, results: RowLosses, upstream: RowLosses) -> Array:
     """Return the gradient with respect to the scores.
 
     Args:
-        upstream: The gradient with respect to each of `results`. Those of the pivot and the
-            total are 0, except in a second derivative: the first one is computed from them.
+        upstream: The gradient with respect to each of `results`. This function reads the
+            pivot and the total, so those have a gradient in a second derivative, and else none.
     """
     if rows.from_logits:
         factors = _factors_for_logits(results, upstream)
     else:
         factors = _factors_for_probabilities(results, upstream)
     is_traced = not backend.is_concrete(rows.scores)
-    is_differentiated = is_traced or autodiff.tracks_gradient(rows.scores)
-    return routes.run_gradient(rows, factors, is_differentiated=is_differentiated)
+    may_need_second_derivative = is_traced or autodiff.tracks_gradient(rows.scores)
+    return routes.run_gradient(rows, factors, differentiable=may_need_second_derivative)
 
 
 def _factors_for_logits(results: RowLosses, upstream: RowLosses) -> GradientFactors:
@@ -94,8 +101,9 @@ def _factors_for_logits(results: RowLosses, upstream: RowLosses) -> GradientFact
     xp = backend.xp
     log_total = xp.log(results.total)
     log_sum_exp = results.pivot + log_total
-    rounding = xp.exp((log_sum_exp - results.pivot) - log_total)
-    scale = (upstream.losses + upstream.total * results.total) * rounding
+    # This would be 1 in exact arithmetic.
+    correction = xp.exp((log_sum_exp - results.pivot) - log_total)
+    scale = (upstream.losses + upstream.total * results.total) * correction
     return GradientFactors(scale, shift=log_sum_exp, label_term=-upstream.losses)
 
 

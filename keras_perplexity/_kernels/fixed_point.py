@@ -33,7 +33,8 @@ def row_sums(rows: Rows) -> RowSums:
     max_term = 1
     if not rows.from_logits:
         # Probabilities are divided by the largest. XLA multiplies by the reciprocal, which is 0
-        # for the very largest floats. So the divisor is clipped to a quarter of those.
+        # for the very largest floats. So the divisor is at most `1 / tiny`, a quarter of the
+        # largest float, and a term is at most 4.
         tiny = jnp.finfo(scores.dtype).tiny
         unit = jnp.clip(maximum, tiny, 1 / tiny)
         max_term = 4

@@ -36,14 +36,33 @@ class _Tables(NamedTuple):
 
 
 def _numpy_tables() -> _Tables:
-    """Eager calls on a CPU, on any backend."""
+    """Eager calls on a CPU, and on torch small ones on a GPU, which are copied to the host."""
     return _Tables(
         kernels=[
-            Route("numba", _numba, _numba_can_run, _repays_numba, library="numba", in_numpy=True),
-            Route("numpy_blocks", blocks.row_sums, _numpy_can_run, _numpy_pays_off, in_numpy=True),
+            Route(
+                "numba",
+                _numba,
+                can_run=_numba_can_run,
+                pays_off=_repays_numba,
+                library="numba",
+                in_numpy=True,
+            ),
+            Route(
+                "numpy_blocks",
+                blocks.row_sums,
+                can_run=_numpy_can_run,
+                pays_off=_numpy_pays_off,
+                in_numpy=True,
+            ),
         ],
         fast_gradients=[
-            Route("numpy_blocks", blocks.gradient, _numpy_can_run, _numpy_pays_off, in_numpy=True),
+            Route(
+                "numpy_blocks",
+                blocks.gradient,
+                can_run=_numpy_can_run,
+                pays_off=_numpy_pays_off,
+                in_numpy=True,
+            ),
         ],
         general_gradients=[],
     )
@@ -57,7 +76,12 @@ def _jax_tables() -> _Tables:
 
     return _Tables(
         kernels=[
-            Route("fixed_point", fixed_point.row_sums, _fixed_point_can_run, _fixed_point_pays_off),
+            Route(
+                "fixed_point",
+                fixed_point.row_sums,
+                can_run=_fixed_point_can_run,
+                pays_off=_fixed_point_pays_off,
+            ),
             Route("one_pass", formula.one_pass),
         ],
         fast_gradients=[],
@@ -89,14 +113,16 @@ def _torch_tables() -> _Tables:
     operator = torch_operator.as_operator(_choose_and_run_kernel)
     return _Tables(
         kernels=[
-            Route("triton", _triton, _triton_can_run, library="triton"),
-            Route("torch_blocks", blocks.row_sums, _is_eager),
-            Route("torch_operator", operator, _is_traced, _torch_operator_pays_off),
+            Route("triton", _triton, can_run=_triton_can_run, library="triton"),
+            Route("torch_blocks", blocks.row_sums, can_run=_is_eager),
+            Route(
+                "torch_operator", operator, can_run=_is_traced, pays_off=_torch_operator_pays_off
+            ),
             Route("two_passes", formula.two_passes),
         ],
         fast_gradients=[
-            Route("triton", _triton_gradient, _triton_can_run, library="triton"),
-            Route("torch_blocks", blocks.gradient, _is_eager),
+            Route("triton", _triton_gradient, can_run=_triton_can_run, library="triton"),
+            Route("torch_blocks", blocks.gradient, can_run=_is_eager),
         ],
         general_gradients=[Route("formula", formula.gradient)],
     )
@@ -125,6 +151,17 @@ def _triton_gradient(rows: Rows, factors: GradientFactors) -> Array:
 
 # The conditions.
 
+# NumPy takes a millisecond for this many scores. Numba first compiles for half a second.
+_MIN_SCORES_FOR_NUMBA = 2**21
+# torch's blocks are faster than NumPy's, but each of its operations costs more to start.
+_MIN_SCORES_FOR_TORCH = 2**15
+# An eager call under XLA compiles for each shape, which fewer scores do not repay.
+_MIN_SCORES_FOR_EAGER_XLA = 2**22
+# The fixed-point kernel saves a copy of the scores, which costs little up to this many.
+_MAX_SCORES_TO_COPY = 2**19
+# From this many classes on, its int32 sums have no bit left for each term.
+_FIXED_POINT_VOCAB_LIMIT = 2**27
+
 
 def _is_eager(facts: Facts) -> bool:
     return not facts.traced
@@ -147,39 +184,31 @@ def _numba_can_run(facts: Facts) -> bool:
 
 
 def _repays_numba(facts: Facts) -> bool:
-    """NumPy takes a millisecond for this many scores. Numba first compiles for half a second."""
-    return "numba" in facts.libraries and facts.has_at_least(2**21)
+    return "numba" in facts.libraries and facts.has_at_least(_MIN_SCORES_FOR_NUMBA)
 
 
 def _numpy_can_run(facts: Facts) -> bool:
-    """On torch, a few scores on a GPU are copied to the host."""
+    """torch's tensors on a GPU can be copied to the host. That pays off only for small ones."""
     return _is_eager(facts) and (facts.device == "cpu" or facts.framework == "torch")
 
 
 def _numpy_pays_off(facts: Facts) -> bool:
-    """torch's own blocks are faster, but each of its operations costs more to start."""
-    return facts.framework != "torch" or not facts.has_at_least(2**15)
+    return facts.framework != "torch" or not facts.has_at_least(_MIN_SCORES_FOR_TORCH)
 
 
 def _fixed_point_can_run(facts: Facts) -> bool:
-    """It slices rows, which would move sharded logits between several CPU devices.
-
-    From 2**27 classes on, its int32 sums have no bit left for each term.
-    """
-    return facts.traced and facts.device == "cpu" and facts.vocab_size < 2**27
+    """It slices rows, which would move shards between devices. So "multi_cpu" is left out."""
+    return facts.traced and facts.device == "cpu" and facts.vocab_size < _FIXED_POINT_VOCAB_LIMIT
 
 
 def _fixed_point_pays_off(facts: Facts) -> bool:
-    """It saves a copy of the scores, which costs little for few scores or for one row."""
-    return not facts.has_at_most(max(2**19, facts.vocab_size))
+    """A copy of a single row costs little too, however long that is."""
+    return not facts.has_at_most(max(_MAX_SCORES_TO_COPY, facts.vocab_size))
 
 
 def _xla_pays_off_on_accelerator(facts: Facts) -> bool:
-    """On a CPU, XLA would store all the terms of the sum.
-
-    An eager call compiles for each shape, which is worth it only for many scores.
-    """
-    return facts.device != "cpu" and (facts.traced or facts.has_at_least(2**22))
+    """On a CPU, XLA would store all the terms of the sum."""
+    return facts.device != "cpu" and (facts.traced or facts.has_at_least(_MIN_SCORES_FOR_EAGER_XLA))
 
 
 def _has_fixed_shape(facts: Facts) -> bool:
@@ -196,7 +225,7 @@ def _triton_can_run(facts: Facts) -> bool:
 
 
 def _torch_operator_pays_off(facts: Facts) -> bool:
-    """The compiler's `exp` is half as fast as Numba's, and in 16 bits as any eager kernel's."""
+    """Compiled code is half as fast as Numba. In 16 bits, every eager kernel beats it."""
     is_16_bits = facts.scores_dtype in SIXTEEN_BIT_FLOATS
     runs_numba = _suits_numba(facts) and _repays_numba(facts)
     return facts.from_logits and (is_16_bits or runs_numba)
@@ -213,6 +242,7 @@ def run_kernel(route: Route[Kernel], rows: Rows) -> RowSums:
     try:
         sums = route.function(_convert_for(route, rows))
     except Exception as error:
+        # The name matches `MemoryError` and torch's `OutOfMemoryError`, without importing torch.
         is_out_of_memory = "Memory" in type(error).__name__
         if route.library is None or is_out_of_memory or _works_on_one_score(route, rows):
             raise
@@ -225,15 +255,15 @@ def run_kernel(route: Route[Kernel], rows: Rows) -> RowSums:
     return RowSums(*unstack(stacked))
 
 
-def run_gradient(rows: Rows, factors: GradientFactors, *, is_differentiated: bool) -> Array:
+def run_gradient(rows: Rows, factors: GradientFactors, *, differentiable: bool) -> Array:
     """Return the gradient with respect to `rows.scores`.
 
     Args:
-        is_differentiated: Whether a second derivative may be taken through the result.
+        differentiable: Whether a second derivative may be taken through the result.
     """
     traced = not backend.is_concrete(rows.scores)
     table = GENERAL_GRADIENTS
-    if rows.from_logits and not is_differentiated:
+    if rows.from_logits and not differentiable:
         table = FAST_GRADIENTS + GENERAL_GRADIENTS
     route = routing.first_fit(table, _facts_of(rows, traced=traced))
     gradient = route.function(_convert_for(route, rows), factors)

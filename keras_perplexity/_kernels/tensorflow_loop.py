@@ -1,7 +1,8 @@
 """The kernel for TensorFlow's graphs on a CPU: `formula.one_pass` in a loop over blocks of rows.
 
 TensorFlow stores the result of every operation, so the whole formula at once would write copies
-of the logits. The results for one block stay in the cache.
+of the logits. The results for one block stay in the cache. It also serves small eager calls on an
+accelerator, as it needs no compilation.
 """
 
 import tensorflow as tf
@@ -33,6 +34,7 @@ def row_sums(rows: Rows) -> RowSums:
 
         block_labels = tf.slice(labels, [start], [block_rows])
         label_score = backend.take_along_last_axis(read_scores(), block_labels)
+        # Every row counts as scored here. At worst, a masked one causes a needless second pass.
         sums = formula.shift_by_label(
             read_scores, label_score, scored=True, from_logits=rows.from_logits
         )

@@ -14,7 +14,8 @@ from keras_perplexity._backends import backend
 
 Task = TypeVar("Task")
 
-# Waking a thread costs time. It pays only for a few tasks, and only up to some number of threads.
+# Waking a thread costs time. That is repaid only if it gets several tasks, and only up to some
+# number of threads.
 _MIN_TASKS_PER_THREAD = 2
 _MAX_THREADS = 16
 

@@ -28,14 +28,18 @@ _MAXIMUM = tl.constexpr(2)
 def row_sums(rows: Rows) -> RowSums:
     stacked_shape = (len(RowSums._fields), *rows.labels.shape)
     stacked = rows.scores.new_empty(stacked_shape, dtype=getattr(torch, rows.dtype))
-    _launch(_row_sums_kernel, rows, stacked, rows.from_logits)
-    return RowSums(*unstack(stacked))
+    sums = RowSums(*unstack(stacked))
+    _launch(_row_sums_kernel, rows, sums.label_score, sums.shift, sums.total, rows.from_logits)
+    return sums
 
 
 def gradient(rows: Rows, factors: GradientFactors) -> torch.Tensor:
     """The gradient for logits, in their own dtype."""
     result = rows.scores.new_empty(rows.scores.shape)
-    _launch(_gradient_kernel, rows, torch.stack(factors), result)
+    scales = factors.scale.contiguous()
+    shifts = factors.shift.contiguous()
+    label_terms = factors.label_term.contiguous()
+    _launch(_gradient_kernel, rows, scales, shifts, label_terms, result)
     return result
 
 
@@ -121,7 +125,8 @@ def _reduce_row(
         return tl.sum(middle) + tl.sum(ends)
 
 
-@triton.jit
+# Triton would compile anew whenever the alignment of these small arrays changes.
+@triton.jit(do_not_specialize_on_alignment=["label_scores", "shifts", "totals"])
 def _row_sums_kernel(
     scores,
     labels,
@@ -130,17 +135,17 @@ def _row_sums_kernel(
     strides,
     vocab_size,
     stride,
-    sums,
+    label_scores,
+    shifts,
+    totals,
     FROM_LOGITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """`sums` is a stacked `RowSums`."""
     row = tl.program_id(0).to(tl.int64)
-    num_rows = tl.num_programs(0).to(tl.int64)
     label = tl.load(labels + row).to(tl.int64)
     if tl.load(scored + row):
         offset = _row_offset(row, encoded_sizes, strides)
-        label_score = tl.load(scores + offset + label * stride).to(sums.dtype.element_ty)
+        label_score = tl.load(scores + offset + label * stride).to(totals.dtype.element_ty)
         shift = label_score
         if FROM_LOGITS:
             total = _reduce_row(scores, offset, vocab_size, stride, shift, _EXP_SUM, BLOCK)
@@ -149,12 +154,12 @@ def _row_sums_kernel(
                 total = _reduce_row(scores, offset, vocab_size, stride, shift, _EXP_SUM, BLOCK)
         else:
             total = _reduce_row(scores, offset, vocab_size, stride, shift, _PROBABILITY_SUM, BLOCK)
-        tl.store(sums + row, label_score)
-        tl.store(sums + num_rows + row, shift)
-        tl.store(sums + 2 * num_rows + row, total)
+        tl.store(label_scores + row, label_score)
+        tl.store(shifts + row, shift)
+        tl.store(totals + row, total)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["scales", "shifts", "label_terms"])
 def _gradient_kernel(
     scores,
     labels,
@@ -163,18 +168,18 @@ def _gradient_kernel(
     strides,
     vocab_size,
     stride,
-    factors,
+    scales,
+    shifts,
+    label_terms,
     result,
     BLOCK: tl.constexpr,
 ):
-    """`factors` is a stacked `GradientFactors`."""
     row = tl.program_id(0).to(tl.int64)
-    num_rows = tl.num_programs(0).to(tl.int64)
     label = tl.load(labels + row)
     is_scored = tl.load(scored + row)
-    scale = tl.load(factors + row)
-    shift = tl.load(factors + num_rows + row)
-    label_term = tl.load(factors + 2 * num_rows + row)
+    scale = tl.load(scales + row)
+    shift = tl.load(shifts + row)
+    label_term = tl.load(label_terms + row)
     offset = _row_offset(row, encoded_sizes, strides)
     for start in range(0, vocab_size, BLOCK):
         columns = start + tl.arange(0, BLOCK)

@@ -60,6 +60,7 @@ def round_up(size: int, *, few_shapes: bool) -> int:
     if few_shapes:
         step = max(_MIN_STEP_FOR_FEW_SHAPES, next_power_of_two)
     else:
+        # A doubling spans half of that power, so this gives four sizes: 40, 48, 56 and 64.
         step = max(_MIN_STEP, next_power_of_two // 8)
     steps = (size + step - 1) // step
     return steps * step
@@ -106,6 +107,7 @@ def _rows_when_overdue(bucket: _Bucket, shapes: BatchShapes) -> int:
     count = len(bucket.windows)
     if not shapes.few_shapes:
         return count
+    # Each number of rows costs a compilation, so there are only three.
     allowed_rows = [bucket.capacity // 4, bucket.capacity // 2, bucket.capacity]
     return min(rows for rows in allowed_rows if rows >= count)
 

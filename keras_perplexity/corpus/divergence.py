@@ -66,7 +66,7 @@ def _for_each_chunk(function: Callable[[slice], None], shape: tuple[int, ...]) -
 
     def work(chunks: Iterator[blocks.Index]) -> None:
         for chunk in chunks:
-            rows = chunk[0]
+            (rows,) = chunk  # The index of a matrix's chunk is one slice of rows.
             function(rows)
 
     threads.run_on_threads(work, list(blocks.slice_rows(shape, _CHUNK_VALUES)))

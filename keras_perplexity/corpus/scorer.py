@@ -196,7 +196,8 @@ class Scorer:
             losses, _ = tokens.score_batch(given, tokens.Options(), tokens.losses_and_weights)
         except errors.BadValueError as error:
             # The ids were checked when they were read, so the fault is in the predictions.
-            window = targets.windows[targets.rows[tuple(error.position)]]
+            row = targets.rows[tuple(error.position)]
+            window = targets.windows[row]
             subject = f"The output of `{model.name}`"
             cause = errors.wrong_kind_message(subject, from_logits=self._from_logits)
             raise ValueError(f"Document {window.document}: {cause}") from None
@@ -235,6 +236,6 @@ def _refuse_nan(model: LanguageModel, nll: np.ndarray, batch: WindowBatch) -> No
     window = batch.windows[rows_with_nan[0]]
     raise ValueError(
         f"Document {window.document}: the output of `{model.name}` is NaN, in window "
-        f"{window.number} of {window.length} tokens. It may have diverged, or "
+        f"{window.number}, which has {window.length} tokens. It may have diverged, or "
         "overflowed in float16, or `context_length` may be past its positions."
     )

@@ -15,13 +15,21 @@ from support.helpers import (
     batch,
     compiled_modes,
     every_mode,
+    grad,
+    only,
     run,
     softmax,
     tensor,
     update,
 )
 
-from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
+from keras_perplexity import (
+    Perplexity,
+    TokenCrossentropy,
+    distribution_perplexity,
+    perplexity,
+    token_nll,
+)
 
 VOCAB_SIZE = 11
 LABELS, LOGITS = batch(vocabulary=VOCAB_SIZE)
@@ -197,3 +205,17 @@ def test_a_compiled_loss_per_token_is_nan_only_at_the_bad_label(mode, loss_per_t
 
     nan_positions = np.argwhere(np.isnan(array(losses)))
     assert nan_positions.tolist() == [list(BAD_POSITION)]
+
+
+@only("jax")
+def test_an_eager_gradient_names_logits_that_were_given_as_probabilities():
+    labels, logits = batch()
+
+    with pytest.raises(ValueError, match=r"from_logits=True`. Received: a row from -"):
+        grad(lambda scores: perplexity(labels, scores))(tensor(logits))
+
+
+@only("jax")
+def test_an_eager_gradient_names_a_negative_value_in_a_distribution():
+    with pytest.raises(ValueError, match=r"negative value.*Received: -1"):
+        grad(distribution_perplexity)(tensor(np.float32([-1, 2])))

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from keras_perplexity._kernels.routes import using
+from keras_perplexity._kernels.routing import using
 
 
 def taking_route(name, mode="eager"):

@@ -8,19 +8,19 @@ from fused.common import head_inputs
 from support.helpers import framework, only, tensor
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
-from keras_perplexity._fused import tiles
+from keras_perplexity._fused import tile_forward, tile_sizes
+from keras_perplexity._fused.contract import Head, Operands, Targets
 
 MIB = 2**20
 
 
 def hlo_of_the_forward_pass(scored, labels, hidden, kernel):
     """Return the XLA program that TensorFlow makes of the tiles' forward pass on a CPU."""
-    head = tiles.Head(soft_cap=None, transposed=False, dtype="float32")
-    with_top1 = True
-    with_hidden_grad = True
-    forward = framework.function(tiles._forward, jit_compile=True, autograph=False)
+    head = Head(soft_cap=None, transposed=False, dtype="float32", with_top1=True)
+    operands = Operands(hidden, kernel, bias=None)
+    forward = framework.function(tile_forward.over_blocks, jit_compile=True, autograph=False)
     get_program = forward.experimental_get_compiler_ir(
-        head, tiles._CPU, with_top1, with_hidden_grad, scored, labels, hidden, kernel
+        head, tile_sizes.CPU, operands, Targets(labels, scored), with_hidden_grad=True
     )
     return get_program(stage="hlo")
 
@@ -38,7 +38,7 @@ def test_the_number_of_scored_rows_is_no_constant_of_the_compiled_program():
     )
 
     # The mask and the labels are still parameters of the program, which a constant would not be.
-    assert "entry_computation_layout={(pred[1024]{0}, s32[1024]{0}, " in hlo
+    assert "s32[1024]{0}, pred[1024]{0})->" in hlo.splitlines()[0]
 
 
 @only("jax")

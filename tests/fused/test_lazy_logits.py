@@ -156,7 +156,7 @@ def test_a_kernel_with_its_axes_swapped_is_refused():
     inputs = head_inputs()
     inputs.kernel = inputs.kernel.T
 
-    with pytest.raises(ValueError, match=r"\(width, vocabulary\).*\(2100, 6\)"):
+    with pytest.raises(ValueError, match=r"\(hidden_size, vocab_size\).*\(2100, 6\)"):
         score(inputs)
 
 
@@ -164,7 +164,7 @@ def test_a_bias_of_another_size_than_the_vocabulary_is_refused():
     inputs = head_inputs()
     inputs.bias = inputs.bias[1:]
 
-    with pytest.raises(ValueError, match=r"`bias` of \(vocabulary,\)"):
+    with pytest.raises(ValueError, match=r"`bias` of \(vocab_size,\)"):
         score(inputs)
 
 

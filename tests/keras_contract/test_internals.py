@@ -11,7 +11,8 @@ from support.helpers import array, assert_close, language_model, padded_text, te
 from support.tiny_keras import fit_logs, frozen_optimizer
 
 from keras_perplexity import Perplexity, TokenCrossentropy
-from keras_perplexity._keras.internals import attach_mask, is_building, is_stateless, mask_of
+from keras_perplexity._keras.internals import is_building, is_stateless
+from keras_perplexity._keras.masks import attach_mask, mask_of
 
 pytestmark = pytest.mark.keras
 

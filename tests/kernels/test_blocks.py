@@ -7,7 +7,7 @@ import pytest
 from support.helpers import assert_close
 
 from keras_perplexity import Perplexity
-from keras_perplexity._kernels.blocks import cut as cut_into_blocks
+from keras_perplexity._kernels.blocks import slice_rows
 
 MIB = 2**20
 
@@ -21,7 +21,7 @@ def test_blocks_cover_each_row_once_and_keep_to_their_size(seed):
     # A row is never cut, even if it is longer than a block.
     largest_allowed = max(block_size, shape[-1])
 
-    blocks = list(cut_into_blocks(shape, block_size))
+    blocks = list(slice_rows(shape, block_size))
 
     visits = np.zeros(shape, "int32")
     for block in blocks:

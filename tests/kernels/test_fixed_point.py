@@ -12,7 +12,7 @@ from support import oracle
 from support.helpers import array, assert_close, batch, framework, only, run, softmax
 
 from keras_perplexity import token_nll
-from keras_perplexity._kernels.routes import using
+from keras_perplexity._kernels.routing import using
 
 pytestmark = [only("jax"), pytest.mark.cpu]
 

@@ -11,7 +11,7 @@ from support.helpers import assert_close, batch, only, python
 
 from keras_perplexity import token_nll
 from keras_perplexity._kernels import numba as numba_kernel
-from keras_perplexity._kernels.routes import using
+from keras_perplexity._kernels.routing import using
 
 
 def row_totals(scores, *, from_logits, scored=True):
@@ -19,17 +19,17 @@ def row_totals(scores, *, from_logits, scored=True):
     token_shape = scores.shape[:-1]
     shift = np.zeros(token_shape, "float32")
     scored = np.broadcast_to(scored, token_shape)
-    return numba_kernel.totals(scores, shift, scored, from_logits)
+    return numba_kernel.totals(scores, shift, scored, from_logits=from_logits)
 
 
 def break_the_kernel_for_real_batches(patch):
     """Make the kernel raise, except on the single value with which the package checks Numba."""
     working_totals = numba_kernel.totals
 
-    def failing_totals(scores, *arguments):
+    def failing_totals(scores, *arguments, **options):
         if scores.size != 1:
             raise ZeroDivisionError("This call fails on purpose.")
-        return working_totals(scores, *arguments)
+        return working_totals(scores, *arguments, **options)
 
     patch.setattr(numba_kernel, "totals", failing_totals)
 

@@ -11,14 +11,14 @@ from support.helpers import array, assert_close, batch, only, python, tensor
 
 from keras_perplexity import Perplexity, token_nll
 from keras_perplexity._backends import backend
-from keras_perplexity._kernels.threads import share as share_among_threads
+from keras_perplexity._kernels.threads import run_on_threads
 
 USER_THREADS = 4
 
 
 def set_kernel_threads(monkeypatch, count):
     """Let the kernels use `count` threads, however few cores this machine has."""
-    monkeypatch.setattr(backend, "threads", lambda: count)
+    monkeypatch.setattr(backend, "num_threads", lambda: count)
 
 
 def counted_tokens(metric):
@@ -84,7 +84,7 @@ def test_an_error_in_a_pool_thread_reaches_the_caller(monkeypatch):
             raise ZeroDivisionError("This thread fails on purpose.")
 
     with pytest.raises(ZeroDivisionError):
-        share_among_threads(fail_in_a_pool_thread, tasks)
+        run_on_threads(fail_in_a_pool_thread, tasks)
 
 
 SCORE_AROUND_A_FORK = """

@@ -5,8 +5,6 @@ The package chooses these kernels only on a GPU, so the tests that run anywhere 
 
 import importlib
 import math
-import sys
-from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
@@ -14,10 +12,11 @@ from support import oracle
 from support.helpers import array, assert_close, batch, framework, only, run, softmax, tensor
 
 from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
+from keras_perplexity._kernels.contract import GradientFactors, Rows
 
 pytestmark = [
     only("torch"),
-    pytest.mark.skipif(sys.platform != "linux", reason="Triton is released only for Linux."),
+    pytest.mark.needs("triton"),
     # Triton's interpreter computes in NumPy, which warns of overflow.
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
@@ -34,19 +33,12 @@ GRADIENT_ATOL = 1e-7
 OVERFLOWED_GRADIENT_RTOL = 2e-5
 
 
-class RowSums(NamedTuple):
-    """What the forward kernel returns for each row, as tensors."""
-
-    label_score: Any
-    shift: Any
-    total: Any
-
-    def losses(self, rows=...):
-        """Return the losses of the given rows of logits. Masked rows hold no meaningful value."""
-        label_logit = array(self.label_score)[rows]
-        shift = array(self.shift)[rows]
-        total = array(self.total)[rows]
-        return shift - label_logit + np.log(total)
+def losses_of(sums, rows=...):
+    """Return the losses of the given rows of logits. Masked rows hold no meaningful value."""
+    label_logit = array(sums.label_score)[rows]
+    shift = array(sums.shift)[rows]
+    total = array(sums.total)[rows]
+    return shift - label_logit + np.log(total)
 
 
 def kernel_module():
@@ -55,17 +47,17 @@ def kernel_module():
 
 
 def kernel_row_sums(scores, labels, scored, *, from_logits, dtype="float32"):
-    stacked = kernel_module().row_sums(scores, tensor(labels), tensor(scored), from_logits, dtype)
-    return RowSums(*stacked)
+    return kernel_module().row_sums(
+        Rows(scores, tensor(labels), tensor(scored), from_logits, dtype)
+    )
 
 
 def kernel_gradient(logits, labels, scored, sums):
     """Return the gradient of the summed losses, which is the softmax minus 1 at the label."""
-    label_factor = -framework.ones_like(sums.label_score)
-    term_factor = 1 / sums.total
-    factors = (label_factor, sums.shift, term_factor)
-    from_logits = True
-    return kernel_module().gradient(logits, tensor(labels), tensor(scored), factors, from_logits)
+    label_term = -framework.ones_like(sums.total)
+    factors = GradientFactors(scale=1 / sums.total, shift=sums.shift, label_term=label_term)
+    rows = Rows(logits, tensor(labels), tensor(scored), from_logits=True, dtype="float32")
+    return kernel_module().gradient(rows, factors)
 
 
 @pytest.fixture
@@ -122,7 +114,7 @@ def test_any_view_gives_the_oracles_losses_and_gradient_and_is_unchanged(view, v
 
     expected_losses = oracle.nll(labels, original_logits)
     expected_gradient = oracle.gradient(labels, original_logits, weights=scored)
-    assert_close(sums.losses(scored), expected_losses[scored], atol=LOSS_ATOL)
+    assert_close(losses_of(sums, scored), expected_losses[scored], atol=LOSS_ATOL)
     assert_close(gradient, expected_gradient, rtol=GRADIENT_RTOL[dtype], atol=GRADIENT_ATOL)
     assert (array(logits) == original_logits).all()
 
@@ -138,7 +130,7 @@ def test_overflow_and_infinities_give_the_oracles_losses():
 
     sums = kernel_row_sums(tensor(logits), labels, scored, from_logits=True)
 
-    assert_close(sums.losses(), oracle.nll(labels, logits))
+    assert_close(losses_of(sums), oracle.nll(labels, logits))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

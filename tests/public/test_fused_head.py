@@ -25,7 +25,7 @@ from support.helpers import (
 )
 
 from keras_perplexity import BitsPerByte, FusedHead, Perplexity, TokenCrossentropy
-from keras_perplexity._kernels.routes import using
+from keras_perplexity._kernels.routing import using
 
 
 def taking_route(name):

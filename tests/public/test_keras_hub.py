@@ -10,7 +10,7 @@ from support.tiny_keras import evaluate_logs, fit_logs
 from support.tiny_keras_hub import IGNORE_DROPPED_MASKS, TEXTS
 
 from keras_perplexity import FusedHead, Perplexity, TokenCrossentropy
-from keras_perplexity._kernels import routes
+from keras_perplexity._kernels import routing
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings(IGNORE_DROPPED_MASKS)]
 
@@ -66,7 +66,7 @@ def trained(evaluated):
     fused.compile("adam", TokenCrossentropy(), metrics=[Perplexity(from_logits=True)])
 
     # A batch this small would not be cut into tiles by itself.
-    with routes.using(first="tiles"):
+    with routing.using(first="tiles"):
         logs = fit_logs(fused, batch.inputs, batch.labels, sample_weight=batch.weights)
 
     return Run(

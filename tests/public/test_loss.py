@@ -176,3 +176,23 @@ def test_a_subclass_may_change_the_shape_of_the_losses():
     next_labels = labels[:, 1:]
     expected = oracle.perplexity(next_labels, logits[:, :-1], weights=next_labels != MASK_ID)
     assert_close(value, np.log(expected))
+
+
+def test_a_subclass_does_not_get_a_wide_label_narrowed_into_a_valid_one():
+    labels, logits = batch()
+    labels[0, 0] = 2**32 + 1
+
+    with pytest.raises(ValueError, match="not a whole number from 0"):
+        SquaredLoss()(labels, logits)
+
+
+@trains
+def test_the_call_of_a_subclass_sees_the_mask_of_16_bit_logits():
+    ids = np.array([[1, 2, 0]])
+    labels_with_masked_padding = np.array([[3, 4, -100]])
+    logits = keras.layers.Embedding(3, 11, mask_zero=True, dtype="bfloat16")(ids)
+
+    result = SquaredLoss(reduction="sum")(labels_with_masked_padding, logits)
+
+    losses = oracle.nll(labels_with_masked_padding, array(logits), scored=ids != 0)
+    assert_close(result, (losses**2).sum())

@@ -70,9 +70,12 @@ class TileOps:
         transpose_b: bool = False,
     ) -> Array:
         """Add a `matmul` to `total`, whose dtype is `dtype`."""
-        return total + self.matmul(a, b, dtype, transpose_a, transpose_b)
+        total += self.matmul(a, b, dtype, transpose_a, transpose_b)
+        return total
 
     def tanh_in_place(self, x: Array) -> Array:
+        if self.arrays_are_mutable:
+            return backend.xp.tanh(x, out=x)
         return backend.xp.tanh(x)
 
     def gather(self, matrix: Array, indices: Array, axis: int) -> Array:

@@ -50,14 +50,25 @@ class TensorFlowTileOps(TileOps):
         return xla.dynamic_update_slice(x, values, _slice_origin(x, axis, start))
 
     def loop(self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
-        _, state = tf.while_loop(
+        # A loop carries only tensors, so the fields of the state that are None stay outside it.
+        def to_tensors(record: State) -> list[Array]:
+            return _present(*tf.nest.flatten(record))
+
+        def to_record(tensors: list[Array]) -> State:
+            remaining = iter(tensors)
+            return tf.nest.map_structure(lambda x: None if x is None else next(remaining), state)
+
+        def step(index: Array, tensors: list[Array]) -> tuple[Array, list[Array]]:
+            return index + 1, to_tensors(body(index, to_record(tensors)))
+
+        _, tensors = tf.while_loop(
             cond=lambda index, _: index < count,
-            body=lambda index, state: (index + 1, body(index, state)),
-            loop_vars=(0, state),
+            body=step,
+            loop_vars=(0, to_tensors(state)),
             # Outside XLA, iterations would overlap, and each would hold a block.
             parallel_iterations=1,
         )
-        return state
+        return to_record(tensors)
 
     def differentiable(
         self, forward: Forward, backward: Backward, operands: Operands, targets: Targets
@@ -78,7 +89,8 @@ class TensorFlowTileOps(TileOps):
         def gradients(upstream: Array) -> list[Array | None]:
             with record.stop_recording():
                 grads = backward(operands, targets, outputs, tf.convert_to_tensor(upstream), needed)
-            return [_without_second_derivative(grad, inputs) for grad in grads[: len(inputs)]]
+            pairs = zip(operands, grads, strict=True)
+            return [_without_second_derivative(grad, inputs) for x, grad in pairs if x is not None]
 
         losses = _attach_gradients(outputs.losses, inputs, gradients)
         return outputs._replace(losses=losses)

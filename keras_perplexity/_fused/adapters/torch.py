@@ -38,9 +38,6 @@ class TorchTileOps(TileOps):
         b = b.T if transpose_b else b
         return torch.addmm(total, a, b, out=total)
 
-    def tanh_in_place(self, x: Array) -> Array:
-        return x.tanh_()
-
     def take_rows(self, x: Array, positions: Array) -> Array:
         return x.index_select(1, positions[0])
 
@@ -74,7 +71,8 @@ class _Tiles(torch.autograd.Function):
         ctx.hidden_grad_is_spent = False
         by_products = outputs._replace(losses=None)
         ctx.mark_non_differentiable(*[x for x in by_products if x is not None])
-        ctx.set_materialize_grads(False)  # It would make zeros of the hidden states' size.
+        # Otherwise autograd would allocate a gradient of zeros for `hidden_grad`, which is large.
+        ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
@@ -84,12 +82,13 @@ class _Tiles(torch.autograd.Function):
         hidden, weight, bias, labels, scored, *saved_outputs = ctx.saved_tensors
         outputs = TileOutputs(*saved_outputs)
         outputs = outputs._replace(hidden_grad=_writable_hidden_grad(ctx, outputs.hidden_grad))
-        needs_hidden, needs_weight, needs_bias, *other_arguments = ctx.needs_input_grad
+        needs_hidden, needs_weight, needs_bias, *other_flags = ctx.needs_input_grad
         needed = NeededGrads(hidden=needs_hidden, weight_or_bias=needs_weight or needs_bias)
         grads = ctx.compute_gradients(
             Operands(hidden, weight, bias), Targets(labels, scored), outputs, upstream, needed
         )
-        return *grads, *[None for _ in other_arguments]
+        no_grads = [None for _ in other_flags]  # Those of the targets, the passes and the flag.
+        return *grads, *no_grads
 
 
 def _writable_hidden_grad(ctx: Any, hidden_grad: Array | None) -> Array | None:
@@ -101,7 +100,8 @@ def _writable_hidden_grad(ctx: Any, hidden_grad: Array | None) -> Array | None:
     if ctx.hidden_grad_is_spent:  # The graph was retained, and this is a later call.
         return None
     ctx.hidden_grad_is_spent = True
-    # If autograd saw the change, it would refuse that later call. It does not see one of `data`.
+    # Changing a saved tensor makes a later `backward` raise. `data` shares its memory, but is not
+    # subject to that check.
     return hidden_grad.data
 
 

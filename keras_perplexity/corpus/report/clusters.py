@@ -67,6 +67,8 @@ def _choose_run_ends(window_ends: np.ndarray) -> np.ndarray:
     """Choose the window ends that cut a corpus into runs of about equal size."""
     window_count = len(window_ends)
     corpus_end = window_ends[-1]
+    # Both the number of runs and their length grow with the text: 400 windows give 10 runs of 40.
+    # Length is favoured, as short runs are not independent.
     run_count = math.isqrt(window_count) // 2
     run_count = min(_MAX_RUNS, max(_MIN_RUNS, run_count))
 

@@ -30,7 +30,7 @@ class Comparison:
     _sizes: np.ndarray
     """Each cluster's size, in `unit`."""
     _levels: tuple[float, float] | None = None
-    """Each model's bits per unit. Pickles of 0.2.0 lack them."""
+    """Each model's bits per unit, and no confidence level. Pickles of 0.2.0 lack them."""
     _one_text: bool = False
     """Whether the clusters are runs of a single document."""
 
@@ -140,6 +140,7 @@ def _in_order_of(a: Report, b: Report) -> Report:
             message += " To compare across tokenizers, evaluate both from text."
         raise ValueError(message)
 
+    # The k-th smallest hash is that of document `a_order[k]` in `a`, and `b_order[k]` in `b`.
     index_in_b = np.empty(len(a_hashes), "int64")
     index_in_b[a_order] = b_order
     return b[index_in_b]

@@ -71,9 +71,10 @@ def _settings(shard: Contents) -> dict[str, Any]:
 
 
 def _refuse_repeats(shards: list[Contents]) -> None:
-    """Refuse a shard that adds no document, as it would only narrow the interval.
+    """Refuse a shard that adds no document, or that holds all of an earlier shard.
 
-    Shards may share some documents, because real corpora have duplicates.
+    Its repeats would only narrow the interval. Shards may share some documents, because real
+    corpora have duplicates.
     """
     earlier_shards: list[set[int]] = []
     earlier_documents: set[int] = set()

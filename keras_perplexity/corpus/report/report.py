@@ -222,7 +222,7 @@ def _flatten(arguments: list[Any]) -> list[Any]:
     """Replace each argument that is an iterable by its items."""
     items: list[Any] = []
     for argument in arguments:
-        if isinstance(argument, Iterable):
+        if isinstance(argument, Iterable) and not isinstance(argument, str | bytes):
             items.extend(argument)
         else:
             items.append(argument)

@@ -17,10 +17,12 @@ class JaxRuntime(Runtime):
                 before = [scope.get_current_value(variable) for variable in variables]
                 output = function(inputs)
             after = [scope.get_current_value(variable) for variable in variables]
-            return output, {i: value for i, value in enumerate(after) if value is not before[i]}
+            # A variable that was assigned to holds a new object.
+            changed = {i: value for i, value in enumerate(after) if value is not before[i]}
+            return output, changed
 
         def call(changed: ChangedVariables, inputs: Any) -> Any:
-            # Seeds must move on as in an eager call, or dropout that is left on would not show.
+            # Seeds are carried from call to call, or the checks would not notice dropout.
             values = [changed.get(i, variable.value) for i, variable in enumerate(variables)]
             output, newly_changed = stateless_call(values, inputs)
             changed.update(newly_changed)

@@ -28,7 +28,7 @@ class TorchRuntime(Runtime):
                 module.training = True
 
     def to_model_input(self, ids: np.ndarray, model: Any) -> Array:
-        """A torch module takes them on the device of its weights, and others on Keras's."""
+        """Return int64 ids, on the device of a torch module's weights or else on Keras's own."""
         first_weight = None
         if isinstance(model, torch.nn.Module) and not isinstance(model, keras.Layer):
             first_weight = next(model.parameters(), None)
