@@ -1,79 +1,196 @@
-"""DataParallel, and ModelParallel with the vocabulary sharded, on four virtual devices."""
+"""Checks data and model parallelism on JAX, with four virtual devices.
 
-import itertools
+`test_distribution.py` runs this in a fresh process, since JAX fixes its devices as it starts.
+"""
+
+import math
 import re
+from typing import NamedTuple
 
 import jax
 import keras
-import numpy as np
-from common import build, check_evaluate_and_fit
-from jax.sharding import NamedSharding, PartitionSpec
+from common import ARRAY_DATA, VOCAB_SIZE, build_table_model, check_evaluate_and_fit
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support import oracle
 from support.helpers import assert_close, batch
 
 from keras_perplexity import LazyLogits, Perplexity, TokenCrossentropy
 
-distribution = keras.distribution
-devices = distribution.list_devices("cpu")
-assert len(devices) == 4
-mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], devices)
-layouts = distribution.LayoutMap(mesh)
-layouts[".*table/embeddings"] = (None, "model")
-layouts[".*head/kernel"] = (None, "model")
+DEVICE_COUNT = 4
+MESH_SHAPE = (2, 2)
+MESH_AXES = ("batch", "model")
 
-for plan in (
-    distribution.DataParallel(devices=devices),
-    distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch"),
-):
-    with plan.scope():
-        model, _ = build()
-        check_evaluate_and_fit(model)
-assert model.weights[0].value.addressable_shards[0].data.shape == (64, 32)
+# A gradient is a float32 exponential, which turns the absolute error of a logit into a relative
+# one. That is larger than the error of a sum of losses.
+GRADIENT_RTOL = 2e-5
+# A buffer may be a little larger than one device's share of the logits, but not hold two shares.
+MAX_SHARES_OF_LOGITS = 1.01
+# A device's shard is at most half of the output layer's weight. A gathered weight is all of it.
+MAX_FRACTION_OF_WEIGHT = 0.6
 
-# Large enough that one device would sum slices of each row.
-labels, logits = batch((8, 16), 8192)
-logits[0, 0, labels[0, 0]] = -100
-loss, metric = TokenCrossentropy(reduction="sum"), Perplexity(True)
+DEVICES = keras.distribution.list_devices("cpu")
+assert len(DEVICES) == DEVICE_COUNT
+KERAS_MESH = keras.distribution.DeviceMesh(MESH_SHAPE, list(MESH_AXES), DEVICES)
+# The compiler works out how results are sharded on the first mesh. On the second, each array's
+# type says so.
+AUTO_MESH = KERAS_MESH.backend_mesh
+EXPLICIT_MESH = jax.make_mesh(MESH_SHAPE, MESH_AXES, (AxisType.Explicit, AxisType.Explicit))
 
+# The vocabulary is so large that one device would sum each row in slices.
+LARGE_VOCAB_SIZE = 8192
+LABELS, LOGITS = batch(shape=(8, 16), vocabulary=LARGE_VOCAB_SIZE)
+# One label is so unlikely that its probability underflows in float32.
+LOGITS[0, 0, LABELS[0, 0]] = -100
+EXACT_PERPLEXITY = oracle.perplexity(LABELS, LOGITS)
+EXACT_GRADIENT = oracle.gradient(LABELS, LOGITS, weights=1)
 
-def step(state, labels, logits):
-    return metric.stateless_update_state(state, labels, logits), jax.grad(loss, 1)(labels, logits)
-
-
-explicit = jax.make_mesh((2, 2), ("batch", "model"), (jax.sharding.AxisType.Explicit,) * 2)
-specs = [(("batch", "model"), None, None), ("batch", None, "model"), (None, "batch", "model")]
-for grid, spec in itertools.product([mesh.backend_mesh, explicit], specs):
-    y = jax.device_put(labels, NamedSharding(grid, PartitionSpec(*spec[:2])))
-    x = jax.device_put(logits, NamedSharding(grid, PartitionSpec(*spec)))
-    program = jax.jit(step).lower(metric.stateless_reset_state(), y, x).compile()
-    shapes = re.findall(r"f32\[([\d,]+)\]", program.as_text())
-    assert max(np.prod([int(n) for n in s.split(",")]) for s in shapes) <= 1.01 * logits.size / 4
-    state, gradient = program(metric.stateless_reset_state(), y, x)
-    assert_close(metric.stateless_result(state), oracle.perplexity(labels, logits))
-    assert_close(gradient, oracle.gradient(labels, logits, 1), rtol=2e-5)
-    eager = Perplexity(True)
-    eager.update_state(y, x)
-    eager.update_state(labels, logits)
-    assert_close(eager(labels, x), oracle.perplexity(labels, logits))
-
-# Neither a kernel that is sharded on either axis, nor the hidden states, are gathered.
-hidden, kernel = batch((8, 1024), 40)[1], batch((40,), 8192)[1] / 10
-ids = batch((8, 1024), 8192)[0]
-exact = sum(oracle.nll(y, h @ kernel).sum() for y, h in zip(ids, hidden, strict=True))
+summed_loss = TokenCrossentropy(reduction="sum")
+loss_gradient = jax.grad(summed_loss, argnums=1)
 
 
-def put(x, *spec):
-    return jax.device_put(x, NamedSharding(mesh.backend_mesh, PartitionSpec(*spec)))
+class Layout(NamedTuple):
+    """The mesh axes over which each axis of the logits is sharded."""
+
+    sequences: str | tuple[str, ...] | None = None
+    positions: str | None = None
+    vocabulary: str | None = None
 
 
-for transposed, spec in [(False, (None, "model")), (True, ("model", "batch"))]:
-    weights = put(kernel.T if transposed else kernel, *spec)
-    arguments = put(ids, "batch"), LazyLogits(put(hidden, "batch"), weights, None, None, transposed)
-    program = jax.jit(jax.value_and_grad(loss, 1)).lower(*arguments).compile()
-    shapes = {s for s in re.findall(r"f32\[([\d,]+)\]", program.as_text()) if "40" in s.split(",")}
-    assert max(np.prod([int(n) for n in s.split(",")]) for s in shapes) < 0.6 * kernel.size, shapes
-    assert_close(program(*arguments)[0], exact)
-with jax.set_mesh(explicit):
-    assert_close(Perplexity(True)(labels, x), oracle.perplexity(labels, logits))
-    assert_close(jax.grad(loss, 1)(y, x), oracle.gradient(labels, logits, 1), rtol=2e-5)
-print("passed")
+BY_SEQUENCE = Layout(sequences=MESH_AXES)
+BY_SEQUENCE_AND_VOCABULARY = Layout(sequences="batch", vocabulary="model")
+BY_POSITION_AND_VOCABULARY = Layout(positions="batch", vocabulary="model")
+
+
+def shard(values, mesh, *axes):
+    return jax.device_put(values, NamedSharding(mesh, PartitionSpec(*axes)))
+
+
+def shard_batch(mesh, layout):
+    labels = shard(LABELS, mesh, layout.sequences, layout.positions)
+    logits = shard(LOGITS, mesh, layout.sequences, layout.positions, layout.vocabulary)
+    return labels, logits
+
+
+def float32_shapes(program):
+    """Return the shape of every float32 array that a compiled program has on one device."""
+    shapes = set()
+    for sizes in re.findall(r"f32\[([\d,]+)\]", program.as_text()):
+        shapes.add(tuple(int(size) for size in sizes.split(",")))
+    return shapes
+
+
+def check_data_parallel_gives_the_results_of_one_device():
+    distribution = keras.distribution.DataParallel(devices=DEVICES)
+
+    with distribution.scope():
+        check_evaluate_and_fit(build_table_model(), ARRAY_DATA)
+
+
+def check_a_sharded_vocabulary_gives_the_results_of_one_device():
+    layouts = keras.distribution.LayoutMap(KERAS_MESH)
+    layouts[".*table/embeddings"] = (None, "model")
+    layouts[".*head/kernel"] = (None, "model")
+    distribution = keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
+
+    with distribution.scope():
+        model = build_table_model()
+        check_evaluate_and_fit(model, ARRAY_DATA)
+
+    table = model.get_layer("table").embeddings.value
+    first_shard = table.addressable_shards[0].data
+    assert first_shard.shape == (VOCAB_SIZE, VOCAB_SIZE // 2)
+
+
+def check_a_compiled_step_is_right_without_gathering_the_logits(mesh, layout):
+    labels, logits = shard_batch(mesh, layout)
+    metric = Perplexity(from_logits=True)
+    empty_state = metric.stateless_reset_state()
+
+    def step(state, labels, logits):
+        new_state = metric.stateless_update_state(state, labels, logits)
+        return new_state, loss_gradient(labels, logits)
+
+    program = jax.jit(step).lower(empty_state, labels, logits).compile()
+    state, gradient = program(empty_state, labels, logits)
+
+    largest_buffer = max(math.prod(shape) for shape in float32_shapes(program))
+    assert largest_buffer <= MAX_SHARES_OF_LOGITS * LOGITS.size / DEVICE_COUNT
+    assert_close(metric.stateless_result(state), EXACT_PERPLEXITY)
+    assert_close(gradient, EXACT_GRADIENT, rtol=GRADIENT_RTOL)
+
+
+def check_eager_updates_may_mix_sharded_and_host_arrays(mesh, layout):
+    sharded_labels, sharded_logits = shard_batch(mesh, layout)
+    metric = Perplexity(from_logits=True)
+
+    metric.update_state(sharded_labels, sharded_logits)
+    metric.update_state(LABELS, LOGITS)
+    result = metric(LABELS, sharded_logits)
+
+    assert_close(result, EXACT_PERPLEXITY)
+
+
+def check_lazy_logits_gather_neither_the_weight_nor_the_hidden_states():
+    # No other axis has this size, so it picks out the hidden states and the weight in a program.
+    hidden_size = 40
+    labels_shape = (8, 1024)
+    labels, _ = batch(shape=labels_shape, vocabulary=LARGE_VOCAB_SIZE)
+    _, hidden = batch(shape=labels_shape, vocabulary=hidden_size)
+    _, weight = batch(shape=(hidden_size,), vocabulary=LARGE_VOCAB_SIZE)
+    weight = weight / 10
+    exact_loss = exact_summed_loss(labels, hidden, weight)
+
+    sharded_labels = shard(labels, AUTO_MESH, "batch")
+    sharded_hidden = shard(hidden, AUTO_MESH, "batch")
+    weight_by_vocabulary = shard(weight, AUTO_MESH, None, "model")
+    weight_by_both_axes = shard(weight.T, AUTO_MESH, "model", "batch")
+    cases = [
+        LazyLogits(sharded_hidden, weight_by_vocabulary),
+        LazyLogits(sharded_hidden, weight_by_both_axes, transposed=True),
+    ]
+    step = jax.jit(jax.value_and_grad(summed_loss, argnums=1))
+
+    for logits in cases:
+        program = step.lower(sharded_labels, logits).compile()
+        loss, _ = program(sharded_labels, logits)
+
+        shapes = [shape for shape in float32_shapes(program) if hidden_size in shape]
+        largest_buffer = max(math.prod(shape) for shape in shapes)
+        assert largest_buffer < MAX_FRACTION_OF_WEIGHT * weight.size, shapes
+        assert_close(loss, exact_loss)
+
+
+def exact_summed_loss(labels, hidden, weight):
+    """Build the logits one sequence at a time, as all of them would take much memory."""
+    total = 0.0
+    for sequence_labels, sequence_hidden in zip(labels, hidden, strict=True):
+        total += oracle.nll(sequence_labels, sequence_hidden @ weight).sum()
+    return total
+
+
+def check_eager_calls_work_while_an_explicit_mesh_is_set():
+    sharded_labels, sharded_logits = shard_batch(EXPLICIT_MESH, BY_POSITION_AND_VOCABULARY)
+
+    with jax.set_mesh(EXPLICIT_MESH):
+        metric = Perplexity(from_logits=True)
+        perplexity = metric(LABELS, sharded_logits)
+        gradient = loss_gradient(sharded_labels, sharded_logits)
+
+        assert_close(perplexity, EXACT_PERPLEXITY)
+        assert_close(gradient, EXACT_GRADIENT, rtol=GRADIENT_RTOL)
+
+
+def main():
+    check_data_parallel_gives_the_results_of_one_device()
+    check_a_sharded_vocabulary_gives_the_results_of_one_device()
+    for mesh in (AUTO_MESH, EXPLICIT_MESH):
+        for layout in (BY_SEQUENCE, BY_SEQUENCE_AND_VOCABULARY, BY_POSITION_AND_VOCABULARY):
+            check_a_compiled_step_is_right_without_gathering_the_logits(mesh, layout)
+            check_eager_updates_may_mix_sharded_and_host_arrays(mesh, layout)
+    check_lazy_logits_gather_neither_the_weight_nor_the_hidden_states()
+    check_eager_calls_work_while_an_explicit_mesh_is_set()
+    print("passed")
+
+
+if __name__ == "__main__":
+    main()

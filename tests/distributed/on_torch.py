@@ -1,60 +1,118 @@
-"""Two processes with gloo. Run with torchrun."""
+"""Checks two torch processes that talk through gloo.
+
+`test_distribution.py` starts this with torchrun, so every check runs on both ranks at once.
+"""
 
 import gc
 import pathlib
 
 import keras
 import torch.distributed as dist
-from common import BATCHES, TABLE, WEIGHTS, X, Y, build, check_evaluate_and_fit, expected
+from common import (
+    ALL_SEQUENCES,
+    BATCH_SIZE,
+    BATCHES,
+    IDS,
+    LABELS,
+    LOGITS,
+    SAMPLE_WEIGHTS,
+    build_table_model,
+    check_evaluate_and_fit,
+    exact_perplexity,
+    masked_perplexity,
+)
 from support.helpers import assert_close
 
-from keras_perplexity import Perplexity
+GLOBAL_PERPLEXITY = exact_perplexity(ALL_SEQUENCES)
+# A rank's own figure must be this far from the global one, or a missing merge could go unnoticed.
+MIN_RELATIVE_DIFFERENCE = 1e-3
+
+KERAS_VERSION = tuple(int(part) for part in keras.__version__.split(".")[:2])
+KERAS_DISTRIBUTES_ON_TORCH = KERAS_VERSION >= (3, 16)
 
 
 def global_result(metric):
-    """The recipe of docs/distribution.md."""
+    """Merge the metrics of all ranks, by the recipe of docs/distribution.md."""
     copies = [None] * dist.get_world_size()
     dist.all_gather_object(copies, metric)
     copies[0].merge_state(copies[1:])
     return copies[0].result()
 
 
-class Share(keras.utils.PyDataset):
+def own_shard(sequences):
+    """Return the part of a batch that belongs to this rank."""
+    shard_size = BATCH_SIZE // dist.get_world_size()
+    start = sequences.start + dist.get_rank() * shard_size
+    return slice(start, start + shard_size)
+
+
+class OwnShards(keras.utils.PyDataset):
+    """This rank's shard of each batch."""
+
     def __len__(self):
         return len(BATCHES)
 
-    def __getitem__(self, i):
-        mine = slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
-        return tuple(x[BATCHES[i]][mine] for x in (X, Y, WEIGHTS))
+    def __getitem__(self, index):
+        shard = own_shard(BATCHES[index])
+        return IDS[shard], LABELS[shard], SAMPLE_WEIGHTS[shard]
+
+
+def check_a_standalone_metric_stays_local_and_merges_to_the_global_figure():
+    metric = masked_perplexity()
+    for sequences in BATCHES:
+        shard = own_shard(sequences)
+        metric.update_state(LABELS[shard], LOGITS[shard], SAMPLE_WEIGHTS[shard])
+    local_perplexity = float(metric.result())
+
+    merged_perplexity = global_result(metric)
+
+    assert abs(local_perplexity / GLOBAL_PERPLEXITY - 1) > MIN_RELATIVE_DIFFERENCE
+    assert_close(merged_perplexity, GLOBAL_PERPLEXITY)
+    assert float(metric.result()) == local_perplexity
+
+
+def check_the_metric_of_a_model_gives_the_global_figure_after_evaluate():
+    metric = masked_perplexity()
+    model = build_table_model(perplexity=metric)
+
+    logs = model.evaluate(OwnShards(), return_dict=True, verbose=0)
+
+    assert_close(global_result(metric), GLOBAL_PERPLEXITY)
+    if KERAS_DISTRIBUTES_ON_TORCH:
+        assert_close(logs["perplexity"], GLOBAL_PERPLEXITY)
+
+
+def check_data_parallel_gives_the_results_of_one_device():
+    distribution = keras.distribution.DataParallel(auto_shard_dataset=False)
+
+    with distribution.scope():
+        check_evaluate_and_fit(build_table_model(), data={"x": OwnShards()})
+
+
+def shut_down_process_group():
+    """End gloo's threads now, and prove that they are gone.
+
+    A thread that frees its last tensor while Python shuts down is killed in C++ code, which aborts
+    the process. The threads live as long as anything refers to the group, and Keras's models do.
+    """
+    keras.backend.clear_session()
+    gc.collect()
+    dist.destroy_process_group()
+
+    name_files = pathlib.Path("/proc/self/task").glob("*/comm")
+    thread_names = [path.read_text() for path in name_files]
+    assert not any("gloo" in name for name in thread_names), thread_names
 
 
 def main():
-    whole = expected(rate=0)[0]["perplexity"]
-    standalone = Perplexity(True, 0)
-    for x, y, weights in map(Share().__getitem__, range(len(BATCHES))):
-        standalone.update_state(y, TABLE[x], weights)
-    local = float(standalone.result())
-    assert abs(local / whole - 1) > 1e-3
-    assert_close(global_result(standalone), whole)
-    assert float(standalone.result()) == local
-
-    model, metric = build()
-    logs = model.evaluate(Share(), return_dict=True, verbose=0)
-    assert_close(global_result(metric), whole)
-
-    if tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16):
-        assert_close(logs["perplexity"], whole)
-        with keras.distribution.DataParallel(auto_shard_dataset=False).scope():
-            check_evaluate_and_fit(build()[0], Share())
+    dist.init_process_group("gloo")
+    check_a_standalone_metric_stays_local_and_merges_to_the_global_figure()
+    check_the_metric_of_a_model_gives_the_global_figure_after_evaluate()
+    if KERAS_DISTRIBUTES_ON_TORCH:
+        check_data_parallel_gives_the_results_of_one_device()
+    shut_down_process_group()
+    print("passed")
 
 
-dist.init_process_group("gloo")
-main()
-# gloo's threads live as long as anything refers to the group, and Keras's models do. A thread
-# that frees its last tensor while Python shuts down is killed in C++ code, which aborts.
-keras.backend.clear_session()
-gc.collect()
-dist.destroy_process_group()
-threads = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-assert not [name for name in threads if "gloo" in name], threads
-print("passed")
+if __name__ == "__main__":
+    main()
