@@ -1,17 +1,24 @@
-"""Train a small random Gemma of 262,144 classes at 8 x 1,024, and print the process's peak memory.
+"""Train a small random Gemma with a large vocabulary, and print the process's peak memory.
 
-KERAS_BACKEND=jax python benchmarks/small_gemma.py
+    KERAS_BACKEND=jax python benchmarks/small_gemma.py
+
+The logits of one batch would take 8 GiB, but `FusedHead` never builds them. This script stands
+apart from `run.py`, and docs/performance.md quotes its figure.
 """
 
 import keras_hub
 import numpy as np
-from measure import BACKEND, resident
+from backend import BACKEND
+from memory import peak_resident_memory, resident_memory
 
 from keras_perplexity import FusedHead, Perplexity, TokenCrossentropy
 
-CLASSES = 262_144
+VOCAB_SIZE = 262_144
+BATCH_SIZE = 8
+LENGTH = 1024
+
 backbone = keras_hub.models.GemmaBackbone(
-    CLASSES,
+    vocabulary_size=VOCAB_SIZE,
     num_layers=2,
     num_query_heads=1,
     num_key_value_heads=1,
@@ -21,9 +28,14 @@ backbone = keras_hub.models.GemmaBackbone(
     final_logit_soft_cap=30.0,
 )
 fused = FusedHead(keras_hub.models.GemmaCausalLM(backbone))
-fused.compile("adam", TokenCrossentropy(), metrics=[Perplexity(from_logits=True)])
-ids = np.random.default_rng(0).integers(CLASSES, size=(8, 1025), dtype="int32")
-inputs = {"token_ids": ids[:, :-1], "padding_mask": np.ones((8, 1024), "int32")}
-before = resident()
-fused.fit(inputs, ids[:, 1:], batch_size=8, epochs=2, verbose=2)
-print(f"{BACKEND}: {before:.0f} MiB before training, {resident('VmHWM'):.0f} MiB at the peak")
+fused.compile(optimizer="adam", loss=TokenCrossentropy(), metrics=[Perplexity(from_logits=True)])
+
+rng = np.random.default_rng(0)
+ids = rng.integers(VOCAB_SIZE, size=(BATCH_SIZE, LENGTH + 1), dtype="int32")
+inputs = {"token_ids": ids[:, :-1], "padding_mask": np.ones((BATCH_SIZE, LENGTH), dtype="int32")}
+labels = ids[:, 1:]
+
+mib_before = resident_memory()
+fused.fit(inputs, labels, batch_size=BATCH_SIZE, epochs=2, verbose=2)
+peak_mib = peak_resident_memory()
+print(f"{BACKEND}: {mib_before:.0f} MiB before training, {peak_mib:.0f} MiB at the peak")

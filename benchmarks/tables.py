@@ -1,131 +1,196 @@
-"""Turns measurements into Markdown tables and a chart."""
+"""Turns the measured rows into Markdown tables, for `run.py`.
+
+Each section has a function here that takes one row and returns its cells, by column heading.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from records import BatchRow, StepRow, UpdateRow, WorkRow, format_shape
+
+Cells: TypeAlias = dict[str, str]
+
+MS_PER_SECOND = 1000
+# Three significant digits would write a time from this value on with an exponent.
+FIRST_FOUR_DIGIT_TIME = 1000
 
 
-def markdown(rows):
-    rows = list(rows)
-    lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+def markdown(table: list[Cells]) -> str:
+    """Write a table whose headings are those of its first row."""
+    headings = list(table[0])
+    lines = [markdown_line(headings), markdown_line(["---"] * len(headings))]
+    for cells in table:
+        lines.append(markdown_line(cells.values()))
+    return "\n".join(lines)
 
 
-def ms(value):
-    return "" if value is None else f"{value:.3g}" if value < 1000 else f"{value:.0f}"
+def markdown_line(texts: Iterable[str]) -> str:
+    return "| " + " | ".join(texts) + " |"
 
 
-def mib(value):
-    return "" if value is None else f"{value:.0f}"
+def format_time(time: float | None) -> str:
+    if time is None:
+        return ""
+    if time < FIRST_FOUR_DIGIT_TIME:
+        return f"{time:.3g}"
+    return f"{time:.0f}"
 
 
-def case(row):
-    masked = ", 85% masked" if row.get("masked") else ""
-    shape = "x".join(map(str, row["shape"]))
-    return {"Backend": row["backend"], "Shape": shape, "Input": row["input"] + masked}
+def format_mib(mib: float | None) -> str:
+    if mib is None:
+        return ""
+    return f"{mib:.0f}"
 
 
-def update(row):
+def batch_cells(row: BatchRow) -> Cells:
+    """Return the cells that say which batch a row is about."""
+    description = row["input"]
+    if row.get("masked"):
+        description += ", 85% masked"
+    return {"Backend": row["backend"], "Shape": format_shape(row["shape"]), "Input": description}
+
+
+def keras_hub_cells(times: dict[str, float]) -> Cells:
+    """Return the cells that compare our time with KerasHub's, if that was measured."""
+    ours = times["ours"]
+    theirs = times.get("KerasHub")
+    ratio = ""
+    if theirs:
+        ratio = f"{theirs / ours:.1f}x"
+    return {"Ours": format_time(ours), "KerasHub": format_time(theirs), "Ratio": ratio}
+
+
+def update_cells(row: UpdateRow) -> Cells:
     times = row["ms"]
-    peers = {name: t for name, t in times.items() if not name.startswith("ours")}
-    eager = min((name for name in peers if "compiled" not in name), key=peers.get)
-    compiled = min((name for name in peers if "compiled" in name), key=peers.get)
-    best = min(peers.values())
-    plain = [t for name, t in times.items() if name.endswith("no Numba")]
-    return case(row) | {
-        "One read": ms(row["read"]),
-        "Ours, eager / compiled": f"{ms(times['ours'])} / {ms(times['ours compiled'])}",
-        **({"Without Numba": " / ".join(map(ms, plain))} if plain else {}),
-        "Best eager peer": f"{ms(peers[eager])} {eager}",
-        "Best compiled peer": f"{ms(peers[compiled])} {compiled.removesuffix(' compiled')}",
-        "Over the best peer": f"{best / times['ours']:.1f}x / {best / times['ours compiled']:.1f}x",
+    ours_eager = times["ours"]
+    ours_compiled = times["ours compiled"]
+    without_numba = [time for name, time in times.items() if name.endswith("no Numba")]
+
+    peers = [name for name in times if not name.startswith("ours")]
+    eager_peers = [name for name in peers if "compiled" not in name]
+    compiled_peers = [name for name in peers if "compiled" in name]
+    best_eager = min(eager_peers, key=times.get)
+    best_compiled = min(compiled_peers, key=times.get)
+    best_compiled_library = best_compiled.removesuffix(" compiled")
+    best_time = min(times[best_eager], times[best_compiled])
+
+    cells = batch_cells(row)
+    cells["One read"] = format_time(row["read"])
+    cells["Ours, eager / compiled"] = f"{format_time(ours_eager)} / {format_time(ours_compiled)}"
+    if without_numba:
+        cells["Without Numba"] = " / ".join(format_time(time) for time in without_numba)
+    cells["Best eager peer"] = f"{format_time(times[best_eager])} {best_eager}"
+    cells["Best compiled peer"] = f"{format_time(times[best_compiled])} {best_compiled_library}"
+    eager_speedup = best_time / ours_eager
+    compiled_speedup = best_time / ours_compiled
+    cells["Over the best peer"] = f"{eager_speedup:.1f}x / {compiled_speedup:.1f}x"
+    return cells
+
+
+def small_cells(row: BatchRow) -> Cells:
+    return batch_cells(row) | keras_hub_cells(row["ms"])
+
+
+def steps_cells(row: StepRow) -> Cells:
+    times = row["ms"]
+    step = row["step"]
+    if not row["bias"]:
+        step += ", no bias"
+
+    loss_alone = times.get("Keras's loss")
+    overhead = ""
+    if loss_alone:
+        with_our_metric = times["Keras's loss, our metric"]
+        overhead = f"{with_our_metric / loss_alone - 1:+.0%}"
+
+    return {
+        "Backend": row["backend"],
+        "Step": step,
+        "`jit_compile`": str(row["jit_compile"]),
+        **keras_hub_cells(times),
+        "With one read as the loss": format_time(times.get("one read")),
+        "Keras's loss alone": format_time(loss_alone),
+        "Our metric adds": overhead,
     }
 
 
-def contestants(rows):
+def fused_cells(row: WorkRow) -> Cells:
+    times = row["ms"]
+    peers = [name for name in times if name not in ("fused", "plain", "product")]
+    peer_cell = ""
+    ratio = ""
+    if peers:
+        (peer,) = peers
+        peer_cell = f"{format_time(times[peer])} {peer}"
+        ratio = f"{times[peer] / times['fused']:.2f}x"
+
+    return {
+        "Backend": row["backend"],
+        "Work": row["work"],
+        "Fused": format_time(times["fused"]),
+        "Our loss on logits": format_time(times.get("plain")),
+        "One product": format_time(times.get("product")),
+        "Peer": peer_cell,
+        "Ratio": ratio,
+        "Extra MiB": format_mib(row.get("mib")),
+    }
+
+
+def stream_cells(row: WorkRow) -> Cells:
+    growth = row.get("growth", {})
+    return {
+        "Backend": row["backend"],
+        "Work": row["work"],
+        **keras_hub_cells(row["ms"]),
+        "MiB gained in the second half": " / ".join(format_mib(mib) for mib in growth.values()),
+    }
+
+
+def corpus_cells(row: WorkRow) -> Cells:
+    ours = row["ms"]["ours"]
+    loop = row["ms"].get("loop")
+    loop_cell = ""
+    ratio = ""
+    if loop:
+        loop_cell = format_time(loop / MS_PER_SECOND)
+        ratio = f"{loop / ours:.2f}x"
+
+    return {
+        "Backend": row["backend"],
+        "Work": row["work"],
+        "Ours, s": format_time(ours / MS_PER_SECOND),
+        "Plain loop, s": loop_cell,
+        "Ratio": ratio,
+        "Extra MiB": format_mib(row.get("mib")),
+    }
+
+
+CELLS_BY_SECTION: dict[str, Callable[[Any], Cells]] = {
+    "update": update_cells,
+    "small": small_cells,
+    "steps": steps_cells,
+    "fused": fused_cells,
+    "stream": stream_cells,
+    "corpus": corpus_cells,
+}
+
+
+def section_table(section: str, rows: list[Any]) -> str:
+    """Write the table of one section, from that section's rows."""
+    cells_of = CELLS_BY_SECTION[section]
+    return markdown([cells_of(row) for row in rows])
+
+
+def contestant_table(rows: list[UpdateRow]) -> str:
+    """Write the section `update` in full, with a line for each contestant of each row."""
+    table = []
     for row in rows:
         for name, time in row["ms"].items():
-            yield case(row) | {
-                "Contestant": name,
-                "ms": ms(time),
-                "Reads": f"{time / row['read']:.1f}",
-                "Extra MiB": mib(row["mib"][name]),
-                "Error": f"{row['error'][name]:.0e}",
-            }
-
-
-def against_keras_hub(times):
-    theirs = times.get("KerasHub")
-    ratio = f"{theirs / times['ours']:.1f}x" if theirs else ""
-    return {"Ours": ms(times["ours"]), "KerasHub": ms(theirs), "Ratio": ratio}
-
-
-def small(row):
-    return case(row) | against_keras_hub(row["ms"])
-
-
-def steps(row):
-    alone, added = row["ms"].get("Keras's loss"), row["ms"].get("Keras's loss, our metric")
-    return {
-        "Backend": row["backend"],
-        "Step": row["step"] + ("" if row["bias"] else ", no bias"),
-        "`jit_compile`": row["jit_compile"],
-        **against_keras_hub(row["ms"]),
-        "With one read as the loss": ms(row["ms"].get("one read")),
-        "Keras's loss alone": ms(alone),
-        "Our metric adds": f"{added / alone - 1:+.0%}" if alone else "",
-    }
-
-
-def stream(row):
-    growth = " / ".join(map(mib, row.get("growth", {}).values()))
-    return {
-        "Backend": row["backend"],
-        "Work": row["work"],
-        **against_keras_hub(row["ms"]),
-        "MiB gained in the second half": growth,
-    }
-
-
-def corpus(row):
-    ours, loop = row["ms"]["ours"], row["ms"].get("loop")
-    return {
-        "Backend": row["backend"],
-        "Work": row["work"],
-        "Ours, s": ms(ours / 1000),
-        "Plain loop, s": ms(loop and loop / 1000),
-        "Ratio": f"{loop / ours:.2f}x" if loop else "",
-        "Extra MiB": mib(row.get("mib")),
-    }
-
-
-def fused(row):
-    times = row["ms"]
-    peer = next((name for name in times if name not in ("fused", "plain", "product")), None)
-    return {
-        "Backend": row["backend"],
-        "Work": row["work"],
-        "Fused": ms(times["fused"]),
-        "Our loss on logits": ms(times.get("plain")),
-        "One product": ms(times.get("product")),
-        "Peer": f"{ms(times[peer])} {peer}" if peer else "",
-        "Ratio": f"{times[peer] / times['fused']:.2f}x" if peer else "",
-        "Extra MiB": mib(row.get("mib")),
-    }
-
-
-TABLES = {table.__name__: table for table in (update, small, steps, fused, stream, corpus)}
-
-
-def chart(rows, path):
-    from matplotlib.figure import Figure
-
-    rows = [r for r in rows if r["shape"][-1] == 50_257 and r["input"] == "float32 logits"]
-    figure = Figure(figsize=(7, 6), layout="constrained")
-    heights = [len(row["ms"]) for row in rows]
-    panels = figure.subplots(len(rows), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    for panel, row in zip(panels, rows, strict=True):
-        times = dict(sorted(row["ms"].items(), key=lambda item: -item[1]))
-        colors = ["#1f6feb" if name.startswith("ours") else "#afb8c1" for name in times]
-        panel.bar_label(panel.barh(list(times), times.values(), color=colors), fmt=" %.0f")
-        panel.set_title(row["backend"], loc="left", fontweight="bold", fontsize=10)
-        panel.spines[["top", "right"]].set_visible(False)
-    shape = "x".join(map(str, rows[0]["shape"]))
-    panels[-1].set_xlabel(f"Milliseconds for one update, {shape} float32 logits")
-    figure.savefig(path)
+            cells = batch_cells(row)
+            cells["Contestant"] = name
+            cells["ms"] = format_time(time)
+            cells["Reads"] = f"{time / row['read']:.1f}"
+            cells["Extra MiB"] = format_mib(row["mib"][name])
+            cells["Error"] = f"{row['error'][name]:.0e}"
+            table.append(cells)
+    return markdown(table)
