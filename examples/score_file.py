@@ -8,6 +8,7 @@ import argparse
 import os
 import pathlib
 
+# Keras reads this as it is imported. The models of transformers need torch.
 os.environ["KERAS_BACKEND"] = "torch"
 
 import keras
@@ -15,7 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from keras_perplexity import evaluate_corpus
 
-parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+summary = __doc__.splitlines()[0]
+parser = argparse.ArgumentParser(description=summary)
 parser.add_argument("files", nargs="+", type=pathlib.Path)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
 parser.add_argument("--context-length", type=int, default=1024)
@@ -24,8 +26,17 @@ parser.add_argument("--save", help="write the report to this JSON file")
 parser.add_argument("--plot", help="draw the report into this image file")
 args = parser.parse_args()
 
+# Put the model on the device where Keras puts its tensors, which is a GPU if there is one.
+device = keras.ops.zeros(()).device
+model = AutoModelForCausalLM.from_pretrained(args.model).to(device)
 tokenizer = AutoTokenizer.from_pretrained(args.model)
-model = AutoModelForCausalLM.from_pretrained(args.model).to(keras.ops.zeros(()).device)
+
+# A document's first token can be scored only if something comes before it. A tokenizer that has
+# no token for the beginning of a text uses the one for its end.
+bos_token_id = tokenizer.bos_token_id
+if bos_token_id is None:
+    bos_token_id = tokenizer.eos_token_id
+
 report = evaluate_corpus(
     model,
     args.files,
@@ -33,12 +44,11 @@ report = evaluate_corpus(
     stride=args.stride,
     from_logits=True,
     tokenizer=tokenizer,
-    bos_token_id=tokenizer.eos_token_id
-    if tokenizer.bos_token_id is None
-    else tokenizer.bos_token_id,
+    bos_token_id=bos_token_id,
 )
 print(report)
 if args.save:
     report.save(args.save)
 if args.plot:
-    report.plot().savefig(args.plot)
+    figure = report.plot()
+    figure.savefig(args.plot)
