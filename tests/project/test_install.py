@@ -1,4 +1,7 @@
-"""Installs as a user would: outside the checkout, with one backend alone."""
+"""The package must install and run as it would for a user: outside the checkout, with one backend.
+
+Building and installing are slow, so all tests here share one wheel and one environment.
+"""
 
 import os
 import re
@@ -12,54 +15,116 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from support.helpers import BACKEND, ROOT, trains
+from support.helpers import BACKEND, ROOT, only, trains
 
-PRESENT = (
-    "import importlib.util as u;"
-    "print(*[name for name in ('jax', 'tensorflow', 'torch') if u.find_spec(name)])"
-)
+pytestmark = [pytest.mark.install, trains]
+
+PRINT_INSTALLED_BACKENDS = """
+import importlib.util
+
+for name in ("jax", "tensorflow", "torch"):
+    if importlib.util.find_spec(name):
+        print(name)
+"""
+# The quickstart's model starts near 256, the perplexity of a guess among all bytes.
+MAX_TRAINED_PERPLEXITY = 10
 
 
-@pytest.fixture
+def call(*command, cwd):
+    """Run a command that cannot import from the checkout, and return what it printed."""
+    environment = dict(os.environ)
+    environment.pop("PYTHONPATH", None)
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
 def folder():
-    with tempfile.TemporaryDirectory() as name:  # Too large to keep, as `tmp_path` would.
+    """A scratch folder. pytest would keep its own, and an environment is too large for that."""
+    with tempfile.TemporaryDirectory() as name:
         yield Path(name)
 
 
-@pytest.mark.install
-@trains
-def test_quickstart_from_the_wheel_and_from_git(folder):
-    def call(*command, cwd=folder):
-        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
+@pytest.fixture(scope="module")
+def repository(folder):
+    """A copy of the working tree, committed to a new git repository."""
     source = folder / "source"
     ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
     shutil.copytree(ROOT, source, ignore=ignore)
-    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
-    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
-        call(*git, *command, cwd=source)
-    call(sys.executable, "-m", "build", "--wheel", "--outdir", folder, source)
-    (wheel,) = folder.glob("*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        names = {Path(name).name: name for name in archive.namelist()}
-        assert {"py.typed", "LICENSE", "triton.py"} <= set(names)
-        assert b"License-Expression: Apache-2.0" in archive.read(names["METADATA"])
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    call(*git, "init", cwd=source)
+    call(*git, "add", ".", cwd=source)
+    call(*git, "commit", "--no-gpg-sign", "-m", "Test", cwd=source)
+    return source
 
-    venv.create(folder / "env")
-    python = folder / "env" / ("Scripts" if os.name == "nt" else "bin") / Path(sys.executable).name
-    pip = sys.executable, "-m", "pip", "--python", python
-    # The build of torch that is already here, rather than gigabytes of another.
-    pin = [f"torch=={metadata.version('torch').split('+')[0]}"] if BACKEND == "torch" else []
-    # Installing from git does not depend on the backend, so the quickest one stands for all.
-    for origin in [wheel.as_uri(), f"git+{source.as_uri()}"][: 2 if BACKEND == "jax" else 1]:
-        call(*pip, "install", "--no-compile", f"keras-perplexity[{BACKEND}] @ {origin}", *pin)
-        assert call(python, "-c", PRESENT).split() == [BACKEND]
-        output = call(python, source / "examples" / "quickstart.py")
-        before, after = map(float, re.search(r"fell from (\S+) to (\S+)", output).groups())
-        epochs = [float(x) for x in re.findall(r"perplexity: (\S+)", output)]
-        assert before > epochs[0] > epochs[-1]
-        assert after < 10
-        call(*pip, "uninstall", "--yes", "keras-perplexity")
+
+@pytest.fixture(scope="module")
+def wheel(folder, repository):
+    call(sys.executable, "-m", "build", "--wheel", "--outdir", folder, repository, cwd=folder)
+    (path,) = folder.glob("*.whl")
+    return path
+
+
+@pytest.fixture(scope="module")
+def new_python(folder):
+    """The interpreter of a new virtual environment."""
+    environment = folder / "env"
+    venv.create(environment)
+    scripts = "Scripts" if os.name == "nt" else "bin"
+    return environment / scripts / Path(sys.executable).name
+
+
+# Installing from git does not depend on the backend, so the quickest one stands for all.
+@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=only("jax"))])
+def user_python(request, folder, repository, wheel, new_python):
+    """That interpreter, while the package is installed in it with the active backend's extra."""
+    origins = {"wheel": wheel.as_uri(), "git": f"git+{repository.as_uri()}"}
+    requirements = [f"keras-perplexity[{BACKEND}] @ {origins[request.param]}"]
+    if BACKEND == "torch":
+        # Ask for the release of torch that is already here, rather than gigabytes of another.
+        release, _, _ = metadata.version("torch").partition("+")
+        requirements.append(f"torch=={release}")
+    pip = [sys.executable, "-m", "pip", "--python", new_python]
+
+    call(*pip, "install", "--no-compile", *requirements, cwd=folder)
+    yield new_python
+    call(*pip, "uninstall", "--yes", "keras-perplexity", cwd=folder)
+
+
+@pytest.mark.parametrize(
+    "file_name",
+    [
+        pytest.param("py.typed", id="the marker for type checkers"),
+        pytest.param("LICENSE", id="the license"),
+        pytest.param("triton.py", id="a module of a private subpackage"),
+    ],
+)
+def test_the_wheel_contains(file_name, wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        file_names = {Path(path).name for path in archive.namelist()}
+
+    assert file_name in file_names
+
+
+def test_the_wheel_declares_its_license(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        (metadata_path,) = [path for path in archive.namelist() if Path(path).name == "METADATA"]
+        wheel_metadata = archive.read(metadata_path)
+
+    assert b"License-Expression: Apache-2.0" in wheel_metadata
+
+
+def test_an_extra_installs_its_own_backend_and_no_other(user_python, folder):
+    output = call(user_python, "-c", PRINT_INSTALLED_BACKENDS, cwd=folder)
+
+    assert output.split() == [BACKEND]
+
+
+def test_the_quickstart_lowers_the_perplexity(user_python, folder, repository):
+    output = call(user_python, repository / "examples" / "quickstart.py", cwd=folder)
+
+    summary = re.search(r"fell from (?P<before>\S+) to (?P<after>\S+)", output)
+    by_epoch = [float(figure) for figure in re.findall(r"perplexity: (\S+)", output)]
+    assert float(summary["before"]) > by_epoch[0] > by_epoch[-1]
+    assert float(summary["after"]) < MAX_TRAINED_PERPLEXITY

@@ -1,4 +1,7 @@
-"""Files that released versions wrote must open whole. Never regenerate the fixtures."""
+"""Models, pickles and reports that released versions wrote must still open whole.
+
+The files are in tests/fixtures. They stand for what users have stored, so never regenerate them.
+"""
 
 import pickle
 
@@ -20,59 +23,139 @@ from keras_perplexity import (
 pytestmark = pytest.mark.keras
 FIXTURES = ROOT / "tests" / "fixtures"
 
+# A model's logs are float32, and each backend rounds its layers in its own way.
+LOGS_RTOL = 1e-5
 
-def test_model_of_version_0_1():
+
+def test_a_model_of_0_1_keeps_its_loss_and_metrics():
+    """The loss is a sum that masks id 0, and "ppl" masks ids 0 and 1. Token `i` has `i` bytes."""
     model = keras.saving.load_model(FIXTURES / "model-0.1.keras")
-    x, y = padded_text()
-    logs, logits = model.evaluate(x, y, return_dict=True, verbose=0), array(model(x))
-    losses = oracle.nll(y, logits, scored=y != 0)
-    assert logs == pytest.approx(
-        {
-            "loss": losses.sum(),
-            "ppl": oracle.perplexity(y, logits, y > 1),
-            "bits_per_byte": losses.sum() / np.log(2) / y.sum(),
-        },
-        rel=1e-5,
+    ids, labels = padded_text()
+    logits = array(model(ids))
+    total_nll = oracle.nll(labels, logits, scored=labels != 0).sum()
+    total_bits = total_nll / np.log(2)
+    total_bytes = labels.sum()
+    expected = {
+        "loss": total_nll,
+        "ppl": oracle.perplexity(labels, logits, weights=labels > 1),
+        "bits_per_byte": total_bits / total_bytes,
+    }
+
+    logs = model.evaluate(ids, labels, return_dict=True, verbose=0)
+
+    assert logs == pytest.approx(expected, rel=LOGS_RTOL)
+
+
+@pytest.fixture
+def report_of_format_1():
+    """The report is of "one fish", "" and "naïve fish", under a uniform model of 256 bytes."""
+    return Report.load(FIXTURES / "report-1.json")
+
+
+def new_report_like_format_1(texts):
+    """Score `texts` with the model and the protocol of the stored report."""
+
+    def uniform_model(ids):
+        return np.ones((*ids.shape, 256))
+
+    return evaluate_corpus(
+        uniform_model,
+        texts,
+        context_length=4,
+        stride=2,
+        tokenizer=str.encode,
+        bos_token_id=0,
+        verbose=0,
     )
 
 
-def test_pickles_of_version_0_2():
-    stored = pickle.loads((FIXTURES / "objects-0.2.pickle").read_bytes())
-    assert float(stored["perplexity"].result()) == pytest.approx(4)
-    assert float(stored["perplexity"]([0, 1], [[1, 3], [3, 1]])) == pytest.approx(4)
-    assert float(stored["bits_per_byte"].result()) == pytest.approx(0.5)
-    assert (stored["loss"].mask_token_id, stored["loss"].reduction) == (0, "sum")
-    assert stored["report"] == Report.load(FIXTURES / "report-1.json")
-    assert stored["report"].documents[0].perplexity == pytest.approx(256)
-    assert "bits per token" in str(stored["comparison"])
+def test_a_report_of_format_1_keeps_its_counts(report_of_format_1):
+    assert [document.tokens for document in report_of_format_1.documents] == [8, 0, 11]
+    assert report_of_format_1.words == 4
+    assert report_of_format_1.characters == 18
+    assert report_of_format_1.bytes == 19
 
 
-def test_report_of_format_1():
-    """Of "one fish", "" and "naïve fish", under a uniform model of 256 bytes."""
-    report = Report.load(FIXTURES / "report-1.json")
-    assert [document.tokens for document in report.documents] == [8, 0, 11]
-    assert (report.words, report.characters, report.bytes) == (4, 18, 19)
-    assert (report.protocol.context_length, report.protocol.stride) == (4, 2)
-    assert (report.bits_per_byte, *report.interval()) == pytest.approx((8, 256, 256))
+def test_a_report_of_format_1_keeps_its_protocol(report_of_format_1):
+    assert report_of_format_1.protocol.context_length == 4
+    assert report_of_format_1.protocol.stride == 2
 
 
-def test_report_of_format_1_still_pairs_with_a_new_one():
-    old = Report.load(FIXTURES / "report-1.json")
-    options = {"context_length": 4, "stride": 2, "tokenizer": str.encode, "bos_token_id": 0}
-    texts = ["one fish", "", "naïve fish"]
-    new = evaluate_corpus(lambda x: np.ones((*x.shape, 256)), texts, verbose=0, **options)
-    assert (compare(old, new).unit, compare(old, new).difference) == ("token", pytest.approx(0))
-    more = evaluate_corpus(lambda x: np.ones((*x.shape, 256)), ["", "red"], verbose=0, **options)
-    assert old.merge(more).tokens == 22
+def test_a_report_of_format_1_keeps_its_figures(report_of_format_1):
+    assert report_of_format_1.bits_per_byte == pytest.approx(8)
+    assert report_of_format_1.interval() == pytest.approx((256, 256))
 
 
-def test_report_of_format_2():
-    """Of "fish" and "" after the prompt "one ", with kept tokens and a reference."""
-    report = Report.load(FIXTURES / "report-2.json")
-    assert report.documents[0].token_ids.tolist() == list(b"fish")
-    assert (report.protocol.prompted, report.protocol.full_last_window) == (True, True)
-    figures = report.bits_per_byte, report.reference.perplexity, report.kl_divergence
-    assert figures == pytest.approx((8, 128, np.log(2)))
+def test_a_report_of_format_1_compares_with_a_new_one_by_token(report_of_format_1):
+    new_report = new_report_like_format_1(["one fish", "", "naïve fish"])
+
+    comparison = compare(report_of_format_1, new_report)
+
+    assert comparison.unit == "token"
+    assert comparison.difference == pytest.approx(0)
+
+
+def test_a_report_of_format_1_merges_with_a_new_one(report_of_format_1):
+    new_report = new_report_like_format_1(["", "red"])
+
+    merged = report_of_format_1.merge(new_report)
+
+    assert merged.tokens == 22
+
+
+@pytest.fixture
+def report_of_format_2():
+    """The report is of "fish" and "" after the prompt "one ", with kept tokens and a reference."""
+    return Report.load(FIXTURES / "report-2.json")
+
+
+def test_a_report_of_format_2_keeps_its_tokens(report_of_format_2):
+    assert report_of_format_2.documents[0].token_ids.tolist() == list(b"fish")
+
+
+def test_a_report_of_format_2_keeps_its_protocol(report_of_format_2):
+    assert report_of_format_2.protocol.prompted is True
+    assert report_of_format_2.protocol.full_last_window is True
+
+
+def test_a_report_of_format_2_keeps_its_figures_and_its_reference(report_of_format_2):
+    assert report_of_format_2.bits_per_byte == pytest.approx(8)
+    assert report_of_format_2.reference.perplexity == pytest.approx(128)
+    assert report_of_format_2.kl_divergence == pytest.approx(np.log(2))
+
+
+@pytest.fixture
+def pickles_of_0_2():
+    return pickle.loads((FIXTURES / "objects-0.2.pickle").read_bytes())
+
+
+def test_pickled_metrics_of_0_2_keep_their_totals(pickles_of_0_2):
+    assert float(pickles_of_0_2["perplexity"].result()) == pytest.approx(4)
+    assert float(pickles_of_0_2["bits_per_byte"].result()) == pytest.approx(0.5)
+
+
+def test_a_pickled_metric_of_0_2_takes_another_batch(pickles_of_0_2):
+    """Each new label has a probability of a quarter, so the perplexity stays at 4."""
+    metric = pickles_of_0_2["perplexity"]
+
+    result = metric(y_true=[0, 1], y_pred=[[1, 3], [3, 1]])
+
+    assert float(result) == pytest.approx(4)
+
+
+def test_a_pickled_loss_of_0_2_keeps_its_configuration(pickles_of_0_2):
+    assert pickles_of_0_2["loss"].mask_token_id == 0
+    assert pickles_of_0_2["loss"].reduction == "sum"
+
+
+def test_a_pickled_report_of_0_2_equals_its_json_file(pickles_of_0_2, report_of_format_1):
+    report = pickles_of_0_2["report"]
+    assert report == report_of_format_1
+    assert report.documents[0].perplexity == pytest.approx(256)
+
+
+def test_a_pickled_comparison_of_0_2_still_prints(pickles_of_0_2):
+    assert "bits per token" in str(pickles_of_0_2["comparison"])
 
 
 @pytest.fixture
@@ -107,12 +190,18 @@ def test_pickled_metrics_of_0_3_keep_their_totals(pickles_of_0_3):
 
 def test_a_pickled_loss_and_lazy_logits_of_0_3_still_compute(pickles_of_0_3):
     """The three logits are equal."""
-    loss = pickles_of_0_3["loss"]([1], pickles_of_0_3["lazy_logits"])
-    assert float(loss) == pytest.approx(np.log(3))
+    loss = pickles_of_0_3["loss"]
+
+    value = loss(y_true=[1], y_pred=pickles_of_0_3["lazy_logits"])
+
+    assert float(value) == pytest.approx(np.log(3))
 
 
 # The stored `FusedHead`s were trained on these ids for three steps, and then gave these logs.
-STORED_IDS = np.arange(28).reshape(4, 7) % 9
+STORED_STEPS = 3
+STORED_VOCAB_SIZE = 9
+STORED_HIDDEN_SIZE = 4
+STORED_IDS = np.arange(28).reshape(4, 7) % STORED_VOCAB_SIZE
 STORED_LOGS = {
     "functional": {"loss": 1.6099844, "perplexity": 5.0027332},
     "sequential": {"loss": 1.6416361, "perplexity": 5.1636105},
@@ -120,23 +209,29 @@ STORED_LOGS = {
 
 
 def assert_is_the_stored_fused_head(fused, kind):
-    logs = fused.evaluate(STORED_IDS[:, :-1], STORED_IDS[:, 1:], return_dict=True, verbose=0)
-    assert logs == pytest.approx(STORED_LOGS[kind], rel=1e-5)
-    assert int(fused.optimizer.iterations) == 3
+    inputs = STORED_IDS[:, :-1]
+    labels = STORED_IDS[:, 1:]
+    logs = fused.evaluate(inputs, labels, return_dict=True, verbose=0)
+    assert logs == pytest.approx(STORED_LOGS[kind], rel=LOGS_RTOL)
+    assert int(fused.optimizer.iterations) == STORED_STEPS
 
 
 @pytest.mark.skipif(keras.__version__ == "3.12.0", reason="Keras 3.16 wrote the layers' configs")
 def test_a_fused_head_that_0_3_saved_opens_with_its_optimizer():
     fused = keras.saving.load_model(FIXTURES / "fused-head-functional-0.3.keras")
+
     assert_is_the_stored_fused_head(fused, "functional")
 
 
 def test_weights_of_a_fused_head_that_0_3_saved_load_with_the_optimizer():
     ids = keras.Input((None,), dtype="int32")
-    hidden = keras.layers.Embedding(9, 4)(ids)
-    fused = FusedHead(keras.Model(ids, keras.layers.Dense(9)(hidden)))
+    hidden = keras.layers.Embedding(STORED_VOCAB_SIZE, STORED_HIDDEN_SIZE)(ids)
+    logits = keras.layers.Dense(STORED_VOCAB_SIZE)(hidden)
+    fused = FusedHead(keras.Model(ids, logits))
     perplexity = Perplexity(from_logits=True, mask_token_id=0)
     fused.compile("adam", TokenCrossentropy(mask_token_id=0), metrics=[perplexity])
     fused.optimizer.build(fused.trainable_variables)
+
     fused.load_weights(FIXTURES / "fused-head-functional-0.3.weights.h5")
+
     assert_is_the_stored_fused_head(fused, "functional")
