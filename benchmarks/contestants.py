@@ -22,7 +22,7 @@ from backend import (
 from batches import MASK_TOKEN_ID
 
 import keras_perplexity
-from keras_perplexity._kernels import routes as _routes
+from keras_perplexity._kernels import routing
 
 METRIC_CLASSES = {"ours": keras_perplexity.Perplexity, "KerasHub": keras_hub.metrics.Perplexity}
 TORCH_DEFAULT_IGNORE_INDEX = -100
@@ -104,7 +104,7 @@ def without_numba(contestant: Contestant) -> Contestant:
     """Make `contestant` run as on an install without the `fast` extra."""
 
     def update(labels: Array, scores: Array) -> Any:
-        with _routes.using(without="numba"):
+        with routing.using(without="numba"):
             return contestant.update(labels, scores)
 
     return Contestant(update=update, perplexity=contestant.perplexity)

@@ -12,7 +12,7 @@ from support import oracle
 from support.helpers import array, assert_close
 
 from keras_perplexity import BitsPerByte, FusedHead, Perplexity, TokenCrossentropy
-from keras_perplexity._kernels import routes as _routes
+from keras_perplexity._kernels import routing
 
 VOCAB_SIZE = 64
 LENGTH = 6
@@ -58,7 +58,7 @@ class Outcome(NamedTuple):
 
 def always_tiled():
     """Return a context in which `FusedHead` works in tiles, even on input as small as ours."""
-    return _routes.using(first="tiles")
+    return routing.using(first="tiles")
 
 
 def masked_perplexity():
