@@ -11,6 +11,7 @@ from keras_perplexity._backends import compiler
 from keras_perplexity._backends.arrays import entry_point
 from keras_perplexity._core.arguments import integer
 from keras_perplexity.corpus import batching, windows
+from keras_perplexity.corpus.interruption import attach_partial_report
 from keras_perplexity.corpus.ledger import Ledger
 from keras_perplexity.corpus.models.language_model import LanguageModel, Model, unwrap
 from keras_perplexity.corpus.models.runtimes import runtime
@@ -19,7 +20,7 @@ from keras_perplexity.corpus.report.protocol import Protocol
 from keras_perplexity.corpus.report.report import Report
 from keras_perplexity.corpus.scorer import Scorer
 from keras_perplexity.corpus.text import tokenizers
-from keras_perplexity.corpus.text.sequences import Reader
+from keras_perplexity.corpus.text.reader import Reader
 
 # A report has sums for each position of the window, so a limit keeps them within memory.
 _MAX_CONTEXT_LENGTH = 2**24
@@ -123,7 +124,7 @@ def evaluate_corpus(
                 progress.advance(figures, windows=len(batch.windows), expected_windows=expected)
         report = _final_report(ledger)
     except BaseException as error:
-        _attach_partial_report(error, ledger)
+        attach_partial_report(error, ledger)
         raise
     progress.finish()
     return report
@@ -233,18 +234,3 @@ def _final_report(ledger: Ledger) -> Report:
             "tokens, or one with `bos_token_id`."
         )
     return report
-
-
-def _attach_partial_report(error: Any, ledger: Ledger | None) -> None:
-    """Give the exception a report of the documents that are done, and say how to resume."""
-    if ledger is None:
-        error.partial_report = None
-        return
-    error.partial_report = ledger.report()
-    if error.partial_report is not None:
-        done = ledger.documents_done
-        error.add_note(
-            f"The first {done} documents are in this exception's `partial_report`. To go on, "
-            f"evaluate `itertools.islice(documents, {done}, None)`, and any prompts likewise, "
-            "and pass that report to `partial_report.merge`."
-        )
