@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from keras_perplexity._backends.base import (
@@ -31,7 +32,8 @@ class JaxBackend(Backend):
     xp = make_xp(jnp)
 
     def is_tensor(self, x: object) -> bool:
-        return isinstance(x, jax.Array)
+        # The second test is slow, and a small update asks this of many NumPy arrays.
+        return type(x) is not np.ndarray and isinstance(x, jax.Array)
 
     def is_concrete(self, x: Array) -> bool:
         if self.is_tracer(x):

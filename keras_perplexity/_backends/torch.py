@@ -26,7 +26,8 @@ class TorchBackend(Backend):
     xp = make_xp(torch)
 
     def is_tensor(self, x: object) -> bool:
-        return isinstance(x, torch.Tensor)
+        # The second test is slow, and a small update asks this of many NumPy arrays.
+        return type(x) is not np.ndarray and isinstance(x, torch.Tensor)
 
     def is_concrete(self, x: Array) -> bool:
         if torch.compiler.is_compiling():
@@ -48,6 +49,8 @@ class TorchBackend(Backend):
         return torch.get_num_threads()
 
     def unwrap(self, x: Any) -> Any:
+        if type(x) is torch.Tensor:  # The usual case skips the slower questions below.
+            return x
         x = super().unwrap(x)
         if torch.compiler.is_compiling() and not self.is_tensor(x):
             return torch.as_tensor(x)

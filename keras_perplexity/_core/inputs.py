@@ -19,7 +19,7 @@ from keras_perplexity._keras import internals, masks
 from keras_perplexity.lazy_logits import LazyLogits
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Predictions:
     """A `y_pred` that has been read. It can be passed on as the `y_pred` of a metric or a loss.
 
@@ -47,8 +47,8 @@ class Batch(NamedTuple):
     """For `BitsPerByte`, the length of each token of the vocabulary."""
 
     def arrays(self) -> list[Array]:
-        optional = [self.weights, self.mask, self.token_bytes]
-        return [self.labels, *self.source.arrays(), *(x for x in optional if x is not None)]
+        arrays = [self.labels, *self.source.arrays(), self.weights, self.mask, self.token_bytes]
+        return [x for x in arrays if x is not None]
 
     def map(self, function: Callable[[Array], Array]) -> "Batch":
         """Return the batch with `function` applied to each of its arrays."""

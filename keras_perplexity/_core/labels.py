@@ -26,24 +26,26 @@ def read_labels(y_true: Any, source: Source) -> Array:
     given = as_array(y_true, "y_true")
     labels = given
     rank = len(given.shape)
-    has_trailing_axis = rank == len(source.shape) and rank > 0 and given.shape[-1] in (1, None)
+    scores_shape = source.shape
+    has_trailing_axis = rank == len(scores_shape) and rank > 0 and given.shape[-1] in (1, None)
     if has_trailing_axis:
         labels = namespace(given).squeeze(given, -1)
-    problem = _describe_mismatch(labels, source)
+    problem = _describe_mismatch(labels, scores_shape, source.dtype)
     if problem is not None:
         raise ValueError(
             f"{problem} Received: y_true of shape {tuple(given.shape)} and dtype "
-            f"{dtype_name(given)}, y_pred of shape {source.shape} and dtype {source.dtype}."
+            f"{dtype_name(given)}, y_pred of shape {scores_shape} and dtype {source.dtype}."
         )
     return labels
 
 
-def _describe_mismatch(labels: Array, source: Source) -> str | None:
+def _describe_mismatch(
+    labels: Array, scores_shape: tuple[int | None, ...], scores_dtype: str
+) -> str | None:
     """Name the likeliest mistake, if the labels do not fit the predictions."""
     labels_shape = tuple(labels.shape)
-    scores_shape = source.shape
     token_shape = scores_shape[:-1]
-    scores_are_floats = "float" in source.dtype
+    scores_are_floats = "float" in scores_dtype
     has_classes = len(scores_shape) > 0 and scores_shape[-1] != 0
     if labels_shape == token_shape and scores_are_floats and has_classes and is_integer(labels):
         return None  # The usual case skips the questions below.

@@ -46,9 +46,9 @@ def are_probabilities(logits: Array, scored: Array) -> Array:
 
 
 def _check_in_numpy(logits: Array, scored: np.ndarray) -> bool:
-    first = int(scored.argmax())
-    first_index = _unravel(first, scored.shape)
-    prefix = to_numpy(logits[(*first_index, slice(_PREFIX_SIZE))]).tolist()
+    first = scored.argmax()
+    first_row = logits[np.unravel_index(first, scored.shape)]
+    prefix = to_numpy(first_row[:_PREFIX_SIZE]).tolist()
     if min(prefix) < 0 or sum(prefix) > _MAX_PREFIX_SUM:
         return False
     last = scored.size - 1 - scored.ravel()[::-1].argmax()

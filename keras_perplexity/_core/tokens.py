@@ -194,7 +194,7 @@ def _check_values(selection: _Selection, source_losses: SourceLosses, dtype: str
     weights = selection.weights
     if weights is None:
         weights = cast(selection.scored, dtype)
-        bad_weight = xp.zeros_like(selection.scored)
+        bad_weight = selection.scored & False  # This is quicker than `zeros_like`.
     else:
         bad_weight = ~((weights >= 0) & (weights < math.inf))  # NaN fails both comparisons.
         is_faulty = is_faulty | bad_weight

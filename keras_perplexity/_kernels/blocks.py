@@ -66,7 +66,8 @@ def start_sums(rows: Rows) -> RowSums:
     module = _array_module(rows.scores)
     label_score = cast(take_along_last_axis(rows.scores, rows.labels), rows.dtype)
     shift = module.where(label_score == -math.inf, LOWEST[rows.dtype], label_score)
-    return RowSums(label_score, shift, total=module.zeros_like(label_score))
+    total = module.zeros(shift.shape, dtype=shift.dtype, device=shift.device)
+    return RowSums(label_score, shift, total)
 
 
 def redo_overflowed_rows(rows: Rows, sums: RowSums) -> None:
@@ -163,7 +164,9 @@ def _for_each_block(visit: Callable[[_Block], None], rows: Rows, selected: Array
 
 
 def _allocate(size: int, dtype: str, like: Array) -> Array:
-    if str(like.device) == "cpu":
+    if isinstance(like, np.ndarray):
+        return np.empty(size, dtype)
+    if like.is_cpu:
         # NumPy asks the system for huge pages, which are far quicker to map than torch's.
         return convert_like(np.empty(size, dtype), like)
     return like.new_empty(size, dtype=getattr(_array_module(like), dtype))

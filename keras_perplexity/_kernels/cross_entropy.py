@@ -3,6 +3,8 @@
 import functools
 from typing import NamedTuple
 
+import numpy as np
+
 from keras_perplexity._backends import Array, autodiff, backend, compiler
 from keras_perplexity._backends.arrays import cast, namespace, stack, unstack
 from keras_perplexity._kernels import routes
@@ -66,7 +68,7 @@ def _forward(route: Route[Kernel], rows: Rows) -> RowLosses:
     stacked = stack(routes.run_kernel(route, rows))
     # The sums of unscored rows mean nothing. Ones give a loss of 0, and a finite gradient.
     stacked = xp.where(rows.scored, stacked, 1)
-    if not backend.is_tensor(stacked):
+    if xp is np:
         stacked = cast(stacked, "float64")
     sums = RowSums(*unstack(stacked))
     if rows.from_logits:

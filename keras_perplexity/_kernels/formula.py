@@ -18,33 +18,38 @@ def one_pass(rows: Rows) -> RowSums:
 
     label_score = backend.take_along_last_axis(rows.scores, rows.labels)
     label_score = backend.cast(label_score, rows.dtype)
-    return shift_by_label(read_scores, label_score, rows.scored, from_logits=rows.from_logits)
+    stacked = shift_by_label(read_scores, label_score, rows.scored, from_logits=rows.from_logits)
+    return RowSums(*unstack(stacked))
 
 
 def shift_by_label(
     read_scores: Callable[[], Array], label_score: Array, scored: Array, *, from_logits: bool
-) -> RowSums:
+) -> Array:
     """Shift by the label's score, and start again with the maximum if a scored row overflows.
+
+    The result is a stacked `RowSums`, as a branch returns one array.
 
     XLA stores a tensor that two branches share, which here would be the scores in float32. So
     each branch calls `read_scores` for itself.
     """
 
-    def sums_with(shift: Array) -> RowSums:
+    def sums_with(shift: Array) -> Array:
         row_terms = terms(read_scores(), shift[..., None], from_logits=from_logits)
-        return RowSums(label_score, shift, total=xp.sum(row_terms, axis=-1))
+        return stack(RowSums(label_score, shift, total=xp.sum(row_terms, axis=-1)))
 
     lowest = LOWEST[dtype_name(label_score)]
-    sums = sums_with(xp.where(label_score < lowest, lowest, label_score))
+    first_pass = sums_with(xp.where(label_score < lowest, lowest, label_score))
     if not from_logits:
-        return sums
-    any_overflowed = xp.any(scored & (sums.total > OVERFLOW))
-    stacked = backend.cond(
+        return first_pass
+    # If the second branch did any work, XLA would drop the condition and always run both passes.
+    # TensorFlow would move the stacking into that branch, unless the condition reads its result.
+    totals = RowSums(*unstack(first_pass)).total
+    any_overflowed = xp.any(scored & (totals > OVERFLOW))
+    return backend.cond(
         any_overflowed,
-        if_true=lambda: stack(sums_with(xp.amax(read_scores(), axis=-1))),
-        if_false=lambda: stack(sums),
+        if_true=lambda: sums_with(xp.amax(read_scores(), axis=-1)),
+        if_false=lambda: first_pass,
     )
-    return RowSums(*unstack(stacked))
 
 
 def two_passes(rows: Rows) -> RowSums:

@@ -284,9 +284,14 @@ def _facts_of(rows: Rows, *, traced: bool) -> Facts:
 
 def _convert_for(route: Route[Kernel] | Route[GradientKernel], rows: Rows) -> Rows:
     """Return the rows as the kind of array that the route's function takes."""
-    scores = to_numpy(rows.scores) if route.in_numpy else rows.scores
-    labels = convert_like(rows.labels, scores)
-    scored = convert_like(rows.scored, scores)
+    if route.in_numpy:
+        scores = to_numpy(rows.scores)
+        labels = to_numpy(rows.labels)
+        scored = to_numpy(rows.scored)
+    else:
+        scores = rows.scores
+        labels = backend.to_tensor(rows.labels, like=scores)
+        scored = backend.to_tensor(rows.scored, like=scores)
     return Rows(scores, labels, scored, rows.from_logits, rows.dtype)
 
 

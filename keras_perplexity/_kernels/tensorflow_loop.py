@@ -35,10 +35,10 @@ def row_sums(rows: Rows) -> RowSums:
         block_labels = tf.slice(labels, [start], [block_rows])
         label_score = backend.take_along_last_axis(read_scores(), block_labels)
         # Every row counts as scored here. At worst, a masked one causes a needless second pass.
-        sums = formula.shift_by_label(
+        stacked = formula.shift_by_label(
             read_scores, label_score, scored=True, from_logits=rows.from_logits
         )
-        return index + 1, blocks.write(index, tf.stack(sums, axis=-1))
+        return index + 1, blocks.write(index, tf.transpose(stacked))
 
     _, blocks = tf.while_loop(
         cond=lambda index, _: index < num_blocks,
@@ -51,5 +51,5 @@ def row_sums(rows: Rows) -> RowSums:
     overlap = num_blocks * block_rows - num_rows
     before_last = tf.reshape(by_block[:-1], [-1, _NUM_SUMS])
     by_row = tf.concat([before_last, by_block[-1, overlap:]], axis=0)
-    flat_sums = tf.unstack(by_row, _NUM_SUMS, axis=-1)
-    return RowSums(*(tf.reshape(x, token_shape) for x in flat_sums))
+    stacked = tf.reshape(tf.transpose(by_row), [_NUM_SUMS, *token_shape])
+    return RowSums(*tf.unstack(stacked, _NUM_SUMS))

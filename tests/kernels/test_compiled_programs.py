@@ -7,9 +7,10 @@ import re
 
 import pytest
 from support import oracle
-from support.helpers import assert_close, batch, framework, grad, only, run, tensor
+from support.helpers import BACKEND, assert_close, batch, framework, grad, only, run, tensor
 
-from keras_perplexity import Perplexity, TokenCrossentropy
+from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
+from keras_perplexity._kernels.routing import using
 
 MIB = 2**20
 
@@ -199,3 +200,33 @@ def test_inductor_stores_only_the_logits_and_their_gradient_in_training():
 
     assert_close(value, head.expected_loss)
     assert buffer_count == 2
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "route",
+    [
+        pytest.param("one_pass", marks=only("jax", "tensorflow")),
+        pytest.param("xla_loop", marks=only("tensorflow")),
+    ],
+)
+def test_the_second_pass_stays_behind_its_condition(route):
+    """XLA turns a condition into a selection if it can, and then reads every row three times."""
+    labels, logits = batch(shape=(4, 64), vocabulary=5001)
+    arguments = (tensor(labels), tensor(logits))
+
+    def losses(labels, logits):
+        return token_nll(labels, logits, from_logits=True)
+
+    def conditions_in(function):
+        if BACKEND == "jax":
+            hlo = framework.jit(function).lower(*arguments).compile().as_text()
+        else:
+            compiled = framework.function(function, jit_compile=True)
+            hlo = compiled.experimental_get_compiler_ir(*arguments)(stage="optimized_hlo")
+        conditions = [line for line in hlo.splitlines() if " conditional(" in line]
+        # The check for probabilities has a condition too, whose result is no array of floats.
+        return [line for line in conditions if "f32[3," in line]
+
+    with using(first=route):
+        assert len(conditions_in(losses)) == 1
