@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_perplexity._backends import Array
+from keras_perplexity._backends.arrays import SIXTEEN_BIT_FLOATS
 from keras_perplexity._fused.contract import Operands
 from keras_perplexity._keras import graph, masks
 from keras_perplexity.lazy_logits import LazyLogits
@@ -51,12 +52,15 @@ class Split:
     Attributes:
         body: A model from the same inputs to the hidden states.
         head: The output layer.
+        layers: The head, the layers after it, and any inner models that hold them.
     """
 
     def __init__(self, model: keras.Model) -> None:
         self._model_class = type(model)
         self._outer_soft_cap: float | None = None
         self.head: keras.Layer
+        self.layers: list[keras.Layer] = []
+        self._tail: list[graph.Node] = []  # The calls from the model's output back to the head.
         self.body = self._cut(model)
         self._is_dense = isinstance(self.head, keras.layers.Dense)
         dtype = getattr(self.head, "reverse_dtype", None) or self.head.compute_dtype
@@ -65,6 +69,19 @@ class Split:
     @property
     def vocabulary_size(self) -> int:
         return self.head.units if self._is_dense else self.head.input_dim
+
+    @property
+    def rounds_to_16_bits(self) -> bool:
+        """Whether the head, or a layer after it, computes in 16 bits."""
+        dtypes = [self._reader.compute_dtype, *(layer.compute_dtype for layer in self.layers)]
+        return any(dtype in SIXTEEN_BIT_FLOATS for dtype in dtypes)
+
+    def own_logits(self, hidden: Array) -> Array:
+        """Return the logits that the model's own layers make of these hidden states."""
+        x = hidden
+        for node in reversed(self._tail):
+            x = node.apply(x)
+        return x
 
     def hidden(self, inputs: Any, training: bool | None) -> Array:
         # Like `Sequential`, this skips the check of shapes, which may be those of a first batch.
@@ -106,14 +123,17 @@ class Split:
         capped = _match_soft_cap(output)
         if capped is not None and self._outer_soft_cap is None:
             self._outer_soft_cap = capped.soft_cap
+            self._tail += capped.nodes
             output = self._skip_identities(capped.logits)
 
         node = graph.node_of(output)
         last = node.operation
+        self.layers.append(last)
         if isinstance(last, keras.Model):
             hidden = self._cut(last)(*node.args, **node.kwargs)
         elif graph.is_dense(node) or graph.is_reversed_embedding(node):
             self.head = last
+            self._tail.append(node)
             self._check_head()
             hidden = node.first_input
         else:
@@ -129,6 +149,8 @@ class Split:
         if not node.args or not (is_linear_activation or type(layer) is keras.layers.Identity):
             return output
         self._check_regularizer(layer)
+        self._tail.append(node)
+        self.layers.append(layer)
         return self._skip_identities(node.first_input)
 
     def _check_head(self) -> None:
@@ -159,6 +181,8 @@ def _is_linear(layer: keras.Layer) -> bool:
 class _Capped(NamedTuple):
     logits: keras.KerasTensor
     soft_cap: float
+    nodes: list[graph.Node]
+    """The three calls, from the last to the first."""
 
 
 def _match_soft_cap(output: keras.KerasTensor) -> _Capped | None:
@@ -179,4 +203,4 @@ def _match_soft_cap(output: keras.KerasTensor) -> _Capped | None:
     logits, divisor = quotient.args
     if not isinstance(divisor, int | float) or divisor != factors[0]:
         return None
-    return _Capped(logits, abs(divisor))
+    return _Capped(logits, abs(divisor), nodes=[product, tanh, quotient])

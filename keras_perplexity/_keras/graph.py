@@ -21,6 +21,16 @@ class Node(NamedTuple):
     def first_input(self) -> keras.KerasTensor:
         return self.args[0] if self.args else self.kwargs["inputs"]
 
+    def apply(self, x: Any) -> Any:
+        """Make this call again, with `x` in place of its one symbolic tensor."""
+
+        def substitute(argument: Any) -> Any:
+            return x if isinstance(argument, keras.KerasTensor) else argument
+
+        args = [substitute(argument) for argument in self.args]
+        kwargs = {name: substitute(argument) for name, argument in self.kwargs.items()}
+        return self.operation(*args, **kwargs)
+
 
 def node_of(tensor: keras.KerasTensor) -> Node:
     """Return the call that made a symbolic tensor."""
@@ -52,6 +62,15 @@ def is_reversed_embedding(node: Node) -> bool:
         return False
     named_args = dict(zip(["inputs", "reverse"], node.args, strict=False))
     return bool((named_args | node.kwargs).get("reverse"))
+
+
+def has_call_hooks(layer: keras.Layer) -> bool:
+    """Whether calling the layer may do more than the `call` of its class, which the graph shows."""
+    has_own_call = "call" in vars(layer)
+    has_torch_hooks = getattr(layer, "_forward_hooks", None) or getattr(
+        layer, "_forward_pre_hooks", None
+    )
+    return has_own_call or bool(has_torch_hooks)
 
 
 def is_multiply(node: Node) -> bool:

@@ -2,14 +2,23 @@
 
 Padding wastes work, but a backend that compiles pays for every new shape. So lengths are
 rounded up to one of a few, and each window waits in a bucket for others of its rounded length.
+Windows of a bucket that have equal inputs, and differ only in their last target, share a row.
 """
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from keras_perplexity.corpus.windows import BATCH_TOKENS, Window
+from keras_perplexity.corpus import prefixes
+from keras_perplexity.corpus.models.feeder import Rows
+from keras_perplexity.corpus.windows import Window
+
+# Unless the user gives a batch size, a batch has as many rows as hold this many tokens.
+BATCH_TOKENS = 2048
+# A shared prefix costs a row only its cached keys and values, so such a batch may hold more.
+_BATCH_TOKENS_WITH_PREFIXES = 4 * BATCH_TOKENS
 
 # An interrupted run can report only the documents before the first window that still waits.
 # So a window waits only while this many batches' worth of windows are read.
@@ -21,16 +30,21 @@ _MIN_STEP_FOR_FEW_SHAPES = 16
 
 
 class WindowBatch(NamedTuple):
-    """Windows as arrays of shape `(rows, length)`, padded on the right and with further rows."""
+    """Windows as arrays of one length, padded on the right and perhaps with further rows."""
 
     windows: list[Window]
-    """The window in each row, up to the rows of padding."""
-    inputs: np.ndarray
+    rows: Rows
+    """What the model is fed."""
+    row_of_window: np.ndarray
     targets: np.ndarray
-    padding_mask: np.ndarray
-    """True at the inputs that the model is to attend to."""
+    """A row for each window, and then one for each row of padding."""
     scored: np.ndarray
     """True at the targets that count."""
+
+    @property
+    def targets_match_output(self) -> bool:
+        """Whether the model's output has exactly one position for each target."""
+        return self.rows.shared_length == 0 and len(self.targets) == len(self.rows.ids)
 
 
 class BatchShapes(NamedTuple):
@@ -40,18 +54,47 @@ class BatchShapes(NamedTuple):
     """The most rows, or None for as many as hold `BATCH_TOKENS`."""
     min_length: int
     max_length: int
+    max_padded_length: int
+    """No window is padded beyond this length."""
     few_shapes: bool
     """Whether to accept more padding for fewer shapes, as the backend compiles each."""
+    shares_prefixes: bool
 
 
-class _Bucket(NamedTuple):
-    """Windows of one padded length that wait to fill a batch."""
+class _Key(NamedTuple):
+    """What the windows of a bucket have in common."""
 
-    length: int
+    padded_length: int
+    shared_length: int
+
+
+@dataclasses.dataclass
+class _Bucket:
+    """Windows that wait to fill a batch."""
+
+    key: _Key
     capacity: int
+    """The most rows."""
     opened_at: float
     """How many batches' worth of windows had been read before its first."""
-    windows: list[Window]
+    windows: list[Window] = dataclasses.field(default_factory=list)
+    row_of_window: list[int] = dataclasses.field(default_factory=list)
+    row_of_inputs: dict[bytes, int] = dataclasses.field(default_factory=dict)
+
+    def add(self, window: Window) -> bool:
+        """Add the window and return True, unless it needs a row and there is none left."""
+        inputs = window.inputs.tobytes()
+        if inputs not in self.row_of_inputs:
+            if self.num_rows == self.capacity:
+                return False
+            self.row_of_inputs[inputs] = self.num_rows
+        self.windows.append(window)
+        self.row_of_window.append(self.row_of_inputs[inputs])
+        return True
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.row_of_inputs)
 
 
 def round_up(size: int, *, few_shapes: bool) -> int:
@@ -68,67 +111,103 @@ def round_up(size: int, *, few_shapes: bool) -> int:
 
 def batches(windows: Iterable[Window], shapes: BatchShapes) -> Iterator[WindowBatch]:
     """Yield each window in exactly one batch, though not in the order given."""
-    buckets: dict[int, _Bucket] = {}  # The keys are lengths, and the oldest bucket comes first.
-    batches_read = 0.0
+    if shapes.shares_prefixes:
+        groups = prefixes.groups_by_prefix(windows, max_length=shapes.max_padded_length)
+    else:
+        groups = prefixes.groups_of_one(windows)
+    buckets = _Buckets(shapes)
     try:
-        for window in windows:
-            length = _padded_length(window, shapes)
-            if length not in buckets:
-                capacity = shapes.batch_size or max(1, BATCH_TOKENS // length)
-                buckets[length] = _Bucket(length, capacity, opened_at=batches_read, windows=[])
-            bucket = buckets[length]
-            bucket.windows.append(window)
-            batches_read += 1 / bucket.capacity
-
-            if len(bucket.windows) == bucket.capacity:
-                del buckets[length]
-                yield _pad(bucket, rows=bucket.capacity)
-
-            while buckets:
-                oldest = next(iter(buckets.values()))
-                if batches_read - oldest.opened_at <= _MAX_WAIT_IN_BATCHES:
-                    break
-                del buckets[oldest.length]
-                yield _pad(oldest, rows=_rows_when_overdue(oldest, shapes))
+        for group in groups:
+            yield from buckets.add(group)
     except Exception:
         # A document cannot be read. Those before it are still scored, for the partial report.
-        yield from _last_batches(buckets.values())
+        yield from buckets.empty_all()
         raise
-    yield from _last_batches(buckets.values())
+    yield from buckets.empty_all()
 
 
-def _padded_length(window: Window, shapes: BatchShapes) -> int:
-    rounded = round_up(window.length, few_shapes=shapes.few_shapes)
-    return max(shapes.min_length, min(shapes.max_length, rounded))
+class _Buckets:
+    def __init__(self, shapes: BatchShapes) -> None:
+        self._shapes = shapes
+        self._waiting: dict[_Key, _Bucket] = {}  # The oldest bucket comes first.
+        self._batches_read = 0.0
+
+    def add(self, group: prefixes.Group) -> Iterator[WindowBatch]:
+        """Add the group's windows, and yield the batches that are full or have waited too long."""
+        key = self._key_for(group)
+        bucket = self._waiting.get(key)
+        if bucket is not None and group.shared_length:
+            # A group that was cut in two would have its prefix run twice.
+            if bucket.num_rows + len(group.windows) > bucket.capacity:
+                yield self._empty(bucket)
+                bucket = None
+        for window in group.windows:
+            if bucket is None or not bucket.add(window):
+                if bucket is not None:
+                    yield self._empty(bucket)
+                bucket = _Bucket(key, self._capacity(key), opened_at=self._batches_read)
+                bucket.add(window)
+                self._waiting[key] = bucket
+            self._batches_read += 1 / bucket.capacity
+
+        while self._waiting:
+            oldest = next(iter(self._waiting.values()))
+            if self._batches_read - oldest.opened_at <= _MAX_WAIT_IN_BATCHES:
+                break
+            yield self._empty(oldest, num_rows=self._rows_when_overdue(oldest))
+
+    def empty_all(self) -> Iterator[WindowBatch]:
+        for bucket in list(self._waiting.values()):
+            yield self._empty(bucket)
+
+    def _empty(self, bucket: _Bucket, num_rows: int | None = None) -> WindowBatch:
+        del self._waiting[bucket.key]
+        return _pad(bucket, num_rows or bucket.num_rows)
+
+    def _key_for(self, group: prefixes.Group) -> _Key:
+        shapes = self._shapes
+        shared_length = group.shared_length
+        length = max([window.length for window in group.windows])
+        if length <= shapes.max_padded_length:
+            # Only what follows a shared prefix is rounded. Few groups have prefixes of one length,
+            # so it is rounded coarsely.
+            few_shapes = shapes.few_shapes or shared_length > 0
+            rounded = shared_length + round_up(length - shared_length, few_shapes=few_shapes)
+            length = min(rounded, shapes.max_padded_length, shapes.max_length)
+        return _Key(max(length, shapes.min_length), shared_length)
+
+    def _capacity(self, key: _Key) -> int:
+        if self._shapes.batch_size is not None:
+            return self._shapes.batch_size
+        rows = BATCH_TOKENS // (key.padded_length - key.shared_length)
+        if key.shared_length:
+            rows = min(rows, _BATCH_TOKENS_WITH_PREFIXES // key.padded_length)
+        return max(1, rows)
+
+    def _rows_when_overdue(self, bucket: _Bucket) -> int:
+        if not self._shapes.few_shapes:
+            return bucket.num_rows
+        # Each number of rows costs a compilation, so there are only three.
+        allowed_rows = [bucket.capacity // 4, bucket.capacity // 2, bucket.capacity]
+        return min(rows for rows in allowed_rows if rows >= bucket.num_rows)
 
 
-def _rows_when_overdue(bucket: _Bucket, shapes: BatchShapes) -> int:
-    """Return the rows of the batch for a bucket that has waited too long to fill."""
-    count = len(bucket.windows)
-    if not shapes.few_shapes:
-        return count
-    # Each number of rows costs a compilation, so there are only three.
-    allowed_rows = [bucket.capacity // 4, bucket.capacity // 2, bucket.capacity]
-    return min(rows for rows in allowed_rows if rows >= count)
-
-
-def _last_batches(buckets: Iterable[_Bucket]) -> Iterator[WindowBatch]:
-    for bucket in buckets:
-        yield _pad(bucket, rows=len(bucket.windows))
-
-
-def _pad(bucket: _Bucket, rows: int) -> WindowBatch:
-    ids = np.zeros((rows, bucket.length + 1), "int32")
-    padding_mask = np.zeros((rows, bucket.length), "bool")
-    scored = np.zeros((rows, bucket.length), "bool")
-    for row, window in enumerate(bucket.windows):
-        ids[row, : window.length + 1] = window.ids
+def _pad(bucket: _Bucket, num_rows: int) -> WindowBatch:
+    length = bucket.key.padded_length
+    if bucket.key.shared_length:  # Only torch shares prefixes, and there any length is as good.
+        length = max(window.length for window in bucket.windows)
+    num_padding_rows = num_rows - bucket.num_rows
+    inputs = np.zeros((num_rows, length), "int32")
+    padding_mask = np.zeros((num_rows, length), "bool")
+    targets = np.zeros((len(bucket.windows) + num_padding_rows, length), "int32")
+    scored = np.zeros(targets.shape, "bool")
+    for index, (window, row) in enumerate(zip(bucket.windows, bucket.row_of_window, strict=True)):
+        inputs[row, : window.length] = window.inputs
         padding_mask[row, : window.length] = True
-        scored[row, : window.length] = window.scored
+        targets[index, : window.length] = window.targets
+        scored[index, : window.length] = window.scored
 
     # Some models give NaN or raise for a row that is all masked, so rows of padding keep a token.
-    padding_mask[len(bucket.windows) :, 0] = True
-    # The last id of a short window is only a target. Among the inputs, padding takes its place.
-    inputs = np.where(padding_mask, ids[:, :-1], 0)
-    targets = ids[:, 1:]
-    return WindowBatch(bucket.windows, inputs, targets, padding_mask, scored)
+    padding_mask[bucket.num_rows :, 0] = True
+    rows = Rows(inputs, padding_mask, bucket.key.shared_length)
+    return WindowBatch(bucket.windows, rows, np.array(bucket.row_of_window), targets, scored)

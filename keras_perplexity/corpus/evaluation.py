@@ -13,7 +13,9 @@ from keras_perplexity._core.arguments import integer
 from keras_perplexity.corpus import batching, windows
 from keras_perplexity.corpus.interruption import attach_partial_report
 from keras_perplexity.corpus.ledger import Ledger
-from keras_perplexity.corpus.models.language_model import LanguageModel, Model, unwrap
+from keras_perplexity.corpus.models.adapters import adapt
+from keras_perplexity.corpus.models.adapters.base import ModelAdapter
+from keras_perplexity.corpus.models.language_model import LanguageModel, Model
 from keras_perplexity.corpus.models.runtimes import runtime
 from keras_perplexity.corpus.progress import ProgressBar
 from keras_perplexity.corpus.report.protocol import Protocol
@@ -39,9 +41,9 @@ def evaluate_corpus(
     model: Model,
     documents: Any,
     *,
-    context_length: int,
+    context_length: int | None = None,
     stride: int | None = None,
-    from_logits: bool = False,
+    from_logits: bool | None = None,
     tokenizer: Any = None,
     bos_token_id: int | None = None,
     repeat_bos: bool = True,
@@ -59,21 +61,24 @@ def evaluate_corpus(
     targets that no earlier window has. Documents never see each other.
 
     Args:
-        model: A causal Keras model, or any callable from a `(batch, length)` tensor of ids
-            to next-token predictions of shape `(batch, length, vocabulary)`.
+        model: A causal Keras or transformers model, or any callable from a `(batch, length)`
+            tensor of ids to next-token predictions of shape `(batch, length, vocabulary)`.
         documents: An iterable, read once, of strings, paths or id sequences. A lone one of
             those is one document.
-        context_length: The most tokens that the model is fed at once.
+        context_length: The most tokens that the model is fed at once. A transformers or KerasHub
+            model needs none. It then gets its own positions, up to 2,048, and its own BOS.
         stride: From 1 to `context_length`, which is the default and means no overlap.
-        from_logits: Whether the predictions are logits rather than probabilities.
+        from_logits: Whether the predictions are logits rather than probabilities. By default they
+            are for a transformers or KerasHub language model, and are not for any other.
         tokenizer: A tokenizer, or any callable from a string to its ids. By default, that of
             a KerasHub model.
         bos_token_id: Put before each document that lacks it, so that the first token is
             scored too. Figures per word, character and byte need it. By default, the token
-            that the tokenizer puts before each text, if any.
+            that the tokenizer puts before each text. If there is none, and neither
+            `context_length` nor `prompts` is given, texts get the tokenizer's BOS or else its EOS.
         repeat_bos: Whether later windows have the BOS in place of their first token.
-        head: If given, `model` returns hidden states and this maps `(rows, width)` of them
-            to predictions. It gets scored positions only, a block at a time.
+        head: If given, `model` returns hidden states and this maps `(rows, hidden_size)` of
+            them to predictions. It gets scored positions only, a block at a time.
         batch_size: Windows in each call. By default, as many as hold 2,048 tokens.
         verbose: `"auto"` or 1 for a progress bar, 2 for its last line, 0 for nothing.
         prompts: One for each document, or one for all. They are fed, but not scored.
@@ -91,17 +96,27 @@ def evaluate_corpus(
     >>> report.tokens, round(report.perplexity, 4)
     (4, 4.0)
     """
-    sizes = _read_sizes(context_length, stride, batch_size)
     if verbose not in ("auto", 0, 1, 2):
         raise ValueError(f'`verbose` must be "auto", 0, 1 or 2. Received: verbose={verbose!r}')
 
     ledger = None
     try:
+        adapter = adapt(model, "model")
+        reference_adapter = None if reference is None else adapt(reference, "reference")
+        adapters = [x for x in (adapter, reference_adapter) if x is not None]
+        sizes = _read_sizes(adapters, context_length, stride, batch_size)
+        if from_logits is None:
+            from_logits = head is None and any(x.gives_logits for x in adapters)
         if tokenizer is None:
-            tokenizer = tokenizers.carried_by(unwrap(model))
+            tokenizer = tokenizers.carried_by(adapter.model)
         reader = Reader(documents, prompts, tokenizer)
+        if bos_token_id is None and context_length is None and prompts is None:
+            bos_token_id = _default_bos(reader, adapter)
+
         with _inference_mode(model, head, reference):
-            scorer = _make_scorer(model, head, reference, sizes, from_logits=bool(from_logits))
+            scorer = _make_scorer(
+                adapter, head, reference_adapter, sizes, from_logits=bool(from_logits)
+            )
             bos_token_id = _choose_bos(bos_token_id, reader.start, scorer.vocabulary_size)
             protocol = Protocol(
                 context_length=sizes.context_length,
@@ -130,7 +145,11 @@ def evaluate_corpus(
     return report
 
 
-def _read_sizes(context_length: Any, stride: Any, batch_size: Any) -> _Sizes:
+def _read_sizes(
+    adapters: list[ModelAdapter], context_length: Any, stride: Any, batch_size: Any
+) -> _Sizes:
+    if context_length is None:
+        context_length = _default_context_length(adapters)
     context_length = integer(context_length, "context_length", low=1, high=_MAX_CONTEXT_LENGTH)
     if stride is None:
         stride = context_length
@@ -138,6 +157,28 @@ def _read_sizes(context_length: Any, stride: Any, batch_size: Any) -> _Sizes:
     if batch_size is not None:
         batch_size = integer(batch_size, "batch_size", low=1)
     return _Sizes(context_length, stride, batch_size)
+
+
+def _default_context_length(adapters: list[ModelAdapter]) -> int:
+    lengths = []
+    for adapter in adapters:
+        if adapter.default_context_length is None:
+            raise ValueError(
+                f"Pass `context_length`, the most tokens to feed at once, as `{adapter.name}` "
+                "does not say how many it takes."
+            )
+        lengths.append(adapter.default_context_length)
+    return min(lengths)
+
+
+def _default_bos(reader: Reader, adapter: ModelAdapter) -> int | None:
+    """Return the token that stands before a text in the model's training data, if any is known."""
+    if reader.tokenizer is None:  # Documents of ids are scored as they are.
+        return None
+    for token_id in (reader.start, reader.tokenizer.document_separator, adapter.document_separator):
+        if token_id is not None:
+            return token_id
+    return None
 
 
 def _choose_bos(given: Any, tokenizer_start: int | None, vocabulary_size: int) -> int | None:
@@ -165,39 +206,51 @@ def _inference_mode(*models: Model | None) -> Iterator[None]:
 
 
 def _make_scorer(
-    model: Model, head: Model | None, reference: Model | None, sizes: _Sizes, *, from_logits: bool
+    adapter: ModelAdapter,
+    head: Model | None,
+    reference_adapter: ModelAdapter | None,
+    sizes: _Sizes,
+    *,
+    from_logits: bool,
 ) -> Scorer:
     """Check the model and any reference, which runs each of them a few times."""
 
-    def check(model: Model, *, head: Model | None, name: str) -> LanguageModel:
+    def check(adapter: ModelAdapter, head: Model | None) -> LanguageModel:
+        rows_that_fit = max(1, batching.BATCH_TOKENS // (adapter.fixed_length or 1))
         return LanguageModel(
-            model,
+            adapter,
             head=head,
-            name=name,
             from_logits=from_logits,
             context_length=sizes.context_length,
-            batch_size=sizes.batch_size,
+            max_rows=sizes.batch_size or rows_that_fit,
         )
 
-    checked_model = check(model, head=head, name="model")
-    checked_reference = None
-    if reference is not None:
-        checked_reference = check(reference, head=None, name="reference")
-    return Scorer(checked_model, checked_reference, from_logits=from_logits)
+    model = check(adapter, head)
+    reference = None if reference_adapter is None else check(reference_adapter, head=None)
+    return Scorer(model, reference, from_logits=from_logits)
 
 
 def _batch_shapes(models: list[LanguageModel], sizes: _Sizes) -> batching.BatchShapes:
     """Return the shapes of batch that all the models can take."""
-    fixed_batch_sizes = [model.fixed_rows for model in models if model.fixed_rows]
-    position_limits = [model.positions for model in models if model.positions]
-    # A model of a fixed length pads to it anyway, so shorter batches would save it nothing.
-    shortest_inputs = [model.fixed_length or 1 for model in models]
-    return batching.BatchShapes(
+    adapters = [model.adapter for model in models]
+    max_length = _least(sizes.context_length, *(x.positions for x in adapters))
+    fixed_batch_sizes = [x.fixed_rows for x in adapters if x.fixed_rows is not None]
+    shapes = batching.BatchShapes(
         batch_size=min(fixed_batch_sizes, default=sizes.batch_size),
-        min_length=min(shortest_inputs),
-        max_length=min([sizes.context_length, *position_limits]),
+        # A model of a fixed length pads to it anyway, so shorter batches would save it nothing.
+        min_length=min(x.fixed_length or 1 for x in adapters),
+        max_length=max_length,
+        max_padded_length=_least(max_length, *(x.max_padded_length for x in adapters)),
         few_shapes=compiler.compiles_each_shape,
+        shares_prefixes=all(x.run_after_prefix is not None for x in adapters),
     )
+    if any(model.depends_on_batch for model in models):
+        return shapes._replace(batch_size=1, max_padded_length=0, shares_prefixes=False)
+    return shapes
+
+
+def _least(*limits: int | None) -> int:
+    return min(limit for limit in limits if limit is not None)
 
 
 def _read_windows(

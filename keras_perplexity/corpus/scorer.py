@@ -1,7 +1,7 @@
 """Runs the models on a batch of windows, and returns figures for each scored position.
 
-A lone model that returns predictions is scored in one step. With a head or a reference, only
-the scored positions are taken, a block at a time, so that few predictions exist at once.
+A lone model whose predictions line up with the targets is scored in one step. Otherwise only the
+scored positions are taken, a block at a time, so that few predictions exist at once.
 """
 
 from typing import NamedTuple
@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_perplexity._backends import Array, compiler
-from keras_perplexity._backends.arrays import namespace, take, to_numpy
+from keras_perplexity._backends.arrays import take, to_numpy
 from keras_perplexity._core import errors, inputs, tokens
 from keras_perplexity.corpus import divergence
 from keras_perplexity.corpus.batching import WindowBatch, round_up
-from keras_perplexity.corpus.models.language_model import LanguageModel
+from keras_perplexity.corpus.models.heads import LazyHead
+from keras_perplexity.corpus.models.language_model import LanguageModel, ModelOutput
 from keras_perplexity.corpus.windows import Window
 from keras_perplexity.lazy_logits import LazyLogits
 
@@ -49,28 +50,35 @@ class _Targets(NamedTuple):
 
     ids: np.ndarray
     scored: np.ndarray
-    rows: np.ndarray
+    window_indices: np.ndarray
     """For each target, the index of its window in `windows`. An error names its document."""
     windows: list[Window]
 
 
 class _Block:
-    """Some scored positions of a flattened batch, padded to `size` with unscored repeats."""
+    """Some scored positions of a batch, padded to `size` with unscored repeats."""
 
     def __init__(self, batch: WindowBatch, positions: np.ndarray, size: int) -> None:
+        """`positions` are indices into the flattened targets."""
         self._positions = positions
-        self._padded_positions = np.resize(positions, size)
-        _, row_length = batch.scored.shape
+        padded_positions = np.resize(positions, size)
+        window_indices, columns = np.unravel_index(padded_positions, batch.targets.shape)
+        self._output_rows = batch.row_of_window[window_indices]
+        self._output_columns = columns - batch.rows.shared_length
         self.targets = _Targets(
-            ids=batch.targets.flat[self._padded_positions],
+            ids=batch.targets[window_indices, columns],
             scored=np.arange(size) < len(positions),
-            rows=self._padded_positions // row_length,
+            window_indices=window_indices,
             windows=batch.windows,
         )
 
-    def take(self, flat_output: Array) -> Array:
-        """Return this block's rows of what `_run_flat` returned."""
-        return take(flat_output, self._padded_positions)
+    def take(self, output: ModelOutput) -> Array:
+        """Return the model's output at this block's positions, with one row for each."""
+        return take(output.values, self._output_rows, self._output_columns)
+
+    def predictions(self, output: ModelOutput) -> Array:
+        values = self.take(output)
+        return values if output.head is None else output.head.predictions(values)
 
     def put(self, values: np.ndarray, *, into: np.ndarray) -> None:
         """Write this block's values, without the padding, into an array of the batch's shape."""
@@ -92,7 +100,6 @@ class Scorer:
         self._model = model
         self._reference = reference
         self._from_logits = from_logits
-        self._is_lazy = reference is None and isinstance(model.head, LazyLogits)
         self.vocabulary_size = model.vocabulary_size
         self.models = [model]
         if reference is not None:
@@ -101,42 +108,45 @@ class Scorer:
 
     def score(self, batch: WindowBatch) -> BatchFigures:
         """Return the figures of a batch, or raise if a model's output would make them wrong."""
+        output = self._model.run(batch.rows)
         if self._reference is not None:
-            return self._score_with_reference(batch, self._reference)
-        if self._model.head is not None:
-            return self._score_with_head(batch)
-        return self._score_directly(batch)
-
-    def _score_directly(self, batch: WindowBatch) -> BatchFigures:
-        predictions = self._model.run(batch.inputs, batch.padding_mask)
-        row_count, row_length = batch.scored.shape
-        rows = np.arange(row_count).repeat(row_length).reshape(row_count, row_length)
-        targets = _Targets(batch.targets, batch.scored, rows, batch.windows)
-        nll = self._losses(self._model, predictions, targets).astype("float64", order="C")
+            return self._score_with_reference(batch, output, self._reference)
+        if output.head is None and batch.targets_match_output:
+            nll = self._score_at_once(batch, output.values)
+        else:
+            nll = self._score_in_blocks(batch, output)
         _refuse_nan(self._model, nll, batch)
         return BatchFigures(tokens=batch.scored.astype("float64"), nll=nll)
 
-    def _score_with_head(self, batch: WindowBatch) -> BatchFigures:
-        hidden_states = _run_flat(self._model, batch)
+    def _score_at_once(self, batch: WindowBatch, predictions: Array) -> np.ndarray:
+        row_indices, _ = np.indices(batch.scored.shape)
+        targets = _Targets(batch.targets, batch.scored, row_indices, batch.windows)
+        return self._losses(self._model, predictions, targets).astype("float64", order="C")
+
+    def _score_in_blocks(self, batch: WindowBatch, output: ModelOutput) -> np.ndarray:
         nll = np.zeros(batch.scored.shape)
-        for block in self._blocks(batch):
-            predictions = self._model.predictions(block.take(hidden_states), lazy=self._is_lazy)
+        head = output.head
+        for block in self._blocks(batch, is_lazy=isinstance(head, LazyHead)):
+            if isinstance(head, LazyHead):
+                predictions = head.lazy_logits(block.take(output))
+            else:
+                predictions = block.predictions(output)
             block.put(self._losses(self._model, predictions, block.targets), into=nll)
             # Free the predictions now, or they would live on while the next block's are built.
             del predictions
-        _refuse_nan(self._model, nll, batch)
-        return BatchFigures(tokens=batch.scored.astype("float64"), nll=nll)
+        return nll
 
-    def _score_with_reference(self, batch: WindowBatch, reference: LanguageModel) -> BatchFigures:
-        output = _run_flat(self._model, batch)
-        reference_output = _run_flat(reference, batch)
+    def _score_with_reference(
+        self, batch: WindowBatch, output: ModelOutput, reference: LanguageModel
+    ) -> BatchFigures:
+        reference_output = reference.run(batch.rows)
         nll = np.zeros(batch.scored.shape)
         reference_nll = np.zeros(batch.scored.shape)
         kl_divergence = np.zeros(batch.scored.shape)
         agreements = np.zeros(batch.scored.shape)
-        for block in self._blocks(batch):
-            predictions = self._model.predictions(block.take(output))
-            reference_predictions = reference.predictions(block.take(reference_output))
+        for block in self._blocks(batch, is_lazy=False):
+            predictions = block.predictions(output)
+            reference_predictions = block.predictions(reference_output)
             losses = self._losses(self._model, predictions, block.targets)
             reference_losses = self._losses(reference, reference_predictions, block.targets)
             compared = divergence.compare_rows(
@@ -158,15 +168,15 @@ class Scorer:
             agreements=agreements,
         )
 
-    def _blocks(self, batch: WindowBatch) -> list[_Block]:
+    def _blocks(self, batch: WindowBatch, *, is_lazy: bool) -> list[_Block]:
         """Divide the scored positions of a batch into blocks, each of one of a few sizes."""
-        full_size = self._full_block_size()
+        full_size = _LAZY_BLOCK_SIZE if is_lazy else self._built_block_size()
         few_shapes = compiler.compiles_each_shape
         scored_positions = np.flatnonzero(batch.scored)
         blocks = []
         for start in range(0, len(scored_positions), full_size):
             positions = scored_positions[start : start + full_size]
-            if self._is_lazy and few_shapes:
+            if is_lazy and few_shapes:
                 # Lazy rows cost nothing unless they are scored, so one shape serves every block.
                 size = full_size
             else:
@@ -174,9 +184,7 @@ class Scorer:
             blocks.append(_Block(batch, positions, size))
         return blocks
 
-    def _full_block_size(self) -> int:
-        if self._is_lazy:
-            return _LAZY_BLOCK_SIZE
+    def _built_block_size(self) -> int:
         values_per_position = len(self.models) * self.vocabulary_size
         positions_that_fit = max(1, _BLOCK_VALUES // values_per_position)
         # Round down to a power of two.
@@ -196,18 +204,12 @@ class Scorer:
             losses, _ = tokens.score_batch(given, tokens.Options(), tokens.losses_and_weights)
         except errors.BadValueError as error:
             # The ids were checked when they were read, so the fault is in the predictions.
-            row = targets.rows[tuple(error.position)]
-            window = targets.windows[row]
+            window_index = targets.window_indices[tuple(error.position)]
+            window = targets.windows[window_index]
             subject = f"The output of `{model.name}`"
             cause = errors.wrong_kind_message(subject, from_logits=self._from_logits)
             raise ValueError(f"Document {window.document}: {cause}") from None
         return to_numpy(losses)
-
-
-def _run_flat(model: LanguageModel, batch: WindowBatch) -> Array:
-    """Return the model's predictions or hidden states, with one row for each position."""
-    output = model.run(batch.inputs, batch.padding_mask)
-    return namespace(output).reshape(output, (batch.scored.size, -1))
 
 
 def _check_same_vocabulary(model: LanguageModel, reference: LanguageModel) -> None:

@@ -7,9 +7,6 @@ import numpy as np
 # Pickles of 0.2.0 and 0.3.0 look for `Protocol` in this module, so it must stay imported.
 from keras_perplexity.corpus.report.protocol import Protocol
 
-# Unless the user gives a batch size, a batch has as many windows as hold this many tokens.
-BATCH_TOKENS = 2048
-
 
 class Window(NamedTuple):
     """A part of a document that the model is fed in one row."""
@@ -19,11 +16,19 @@ class Window(NamedTuple):
     number: int
     """Its place among the document's windows."""
     ids: np.ndarray
-    """The inputs are `ids[:-1]`, and the targets `ids[1:]`."""
+    """The inputs, and then the last target."""
     scored: np.ndarray
     """For each target, whether this window scores it."""
     length: int
     """The number of inputs, which is also that of targets."""
+
+    @property
+    def inputs(self) -> np.ndarray:
+        return self.ids[:-1]
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.ids[1:]
 
 
 def cut(document: int, ids: np.ndarray, scored: np.ndarray, protocol: Protocol) -> list[Window]:

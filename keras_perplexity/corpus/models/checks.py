@@ -1,110 +1,188 @@
-"""A few tiny calls that show whether a model is causal, and gives the same answer each time."""
+"""A few tiny calls that show whether a model can give a right figure.
+
+It must give the same answer each time, and must not look ahead. The calls also show whether a
+row's output depends on the other rows of its batch, which is no fault but rules batching out.
+"""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from keras_perplexity._backends import Array, compiler
-from keras_perplexity._backends.arrays import dtype_name, to_numpy
+from keras_perplexity._backends import Array, backend
 from keras_perplexity._core.errors import wrong_kind_message
+from keras_perplexity._core.probabilities import MIN_VOCAB_SIZE
+from keras_perplexity.corpus.models.distances import (
+    ACCELERATOR_ROUNDING,
+    FLOAT32_ROUNDING,
+    SIXTEEN_BIT_ROUNDING,
+    distances,
+    is_16_bits,
+    sample,
+)
 
-ROWS, LENGTH = 4, 6
+PROBE_ROWS = 4
+PROBE_LENGTH = 6
+
+_MAX_PROBE_ID = 32  # Higher ids are more likely to be special to a model.
+# A difference counts as looking ahead only if it is this many times that between equal rows.
+_MIN_LEAK_OVER_NOISE = 4
+# Dynamic quantization scales each call by its input, which moves outputs by up to this much.
+_QUANTIZATION_NOISE = 0.02
+_DISTRIBUTION_SUM_ATOL = 1e-2  # This allows for a softmax in 16 bits.
+
+Predict = Callable[[np.ndarray], Array]
 
 
-def probe_ids(length: int, vocabulary_size: int) -> np.ndarray:
-    """A row, the same again, and two that differ from it from some position on."""
-    first = int(vocabulary_size > 2)  # A model may take 0 for padding, and mask it.
-    count, rng = min(vocabulary_size, 32) - first, np.random.default_rng(0)
-    ids = np.tile(rng.permutation(max(count, length))[:length] % count, (ROWS, 1))
-    for row, start in enumerate(_changes(length), 2):
-        ids[row, start:] += rng.integers(1, max(count, 2), length - start)
-    return (first + ids % count).astype("int32")
+class Probe(NamedTuple):
+    """Rows of ids, of one length. The changed ones equal `base` up to some position."""
+
+    base: np.ndarray
+    changed_early: np.ndarray
+    changed_late: np.ndarray
+    unrelated: np.ndarray
+
+    def causality_batch(self) -> np.ndarray:
+        """The base comes twice, to show how far equal rows differ by rounding."""
+        return np.stack([self.base, self.base, self.changed_early, self.changed_late])
 
 
-def _changes(length: int) -> tuple[int, int]:
-    return (length + 1) // 3 or 1, max(1, length - 1)
+def make_probe(length: int, vocab_size: int) -> Probe:
+    first_id = 1 if vocab_size > 2 else 0  # A model may take 0 for padding, and mask it.
+    num_ids = min(vocab_size, _MAX_PROBE_ID) - first_id
+    rng = np.random.default_rng(0)
+    offsets = rng.permutation(max(num_ids, length))[:length]
+
+    def changed_from(start: int) -> np.ndarray:
+        changed = offsets.copy()
+        changed[start:] += rng.integers(1, max(num_ids, 2), size=length - start)
+        return (first_id + changed % num_ids).astype("int32")
+
+    return Probe(
+        base=changed_from(length),
+        changed_early=changed_from(max(1, (length + 1) // 3)),
+        changed_late=changed_from(max(1, length - 1)),
+        unrelated=changed_from(0),
+    )
 
 
-def check(
-    name: str, predict: Callable[[np.ndarray], Array], ids: np.ndarray, output: Array, logits: bool
-) -> None:
+class Findings(NamedTuple):
+    vocab_size: int
+    is_16_bits: bool
+    device_type: str
+    depends_on_batch: bool
+    """Whether a row's output changes with what else is in the call, padding included."""
+
+
+def check_model(
+    name: str, predict: Predict, probe: Probe, *, rows: int, from_logits: bool
+) -> Findings:
     """Raise unless the model is repeatable and causal, and gives logits if it should.
 
     Args:
-        ids: From `probe_ids`.
-        output: For the first rows of `ids`: as many as the model takes at once.
+        rows: How many rows each call has, up to `PROBE_ROWS`.
     """
-    rows, first = output.shape[0], _sample(output)
-    parts = [
-        np.resize(ids[i : i + rows], (rows, ids.shape[1])) for i in range(rows, len(ids), rows)
-    ]
-    outputs = np.concatenate([first, *(_sample(predict(x)) for x in parts)])[: len(ids)]
-    # One row is cheaper to repeat, but it may compile, and may round otherwise alone.
-    again = _sample(predict(ids[: rows if compiler.compiles_each_shape else 1]))
-    if len(again) < rows and _distance(first[:1], again).max() > 2e-5:
-        again = _sample(predict(ids[:rows]))
-    first = first[: len(again)]
-    # On a GPU, sums in another order move a 16-bit model by up to a few percent.
-    if np.median(_distance(first, again).max(0)) > (0.05 if is_16_bits(output) else 0.01):
+
+    def run(ids: np.ndarray) -> Array:
+        """Fill the call up with repeats, so that all calls have one shape."""
+        return predict(np.resize(ids, (rows, ids.shape[1])))
+
+    ids = probe.causality_batch()
+    first_output = run(ids[:rows])
+    later_outputs = [run(ids[start : start + rows]) for start in range(rows, PROBE_ROWS, rows)]
+    outputs = np.concatenate([sample(x) for x in (first_output, *later_outputs)])[:PROBE_ROWS]
+    in_16_bits = is_16_bits(first_output)
+
+    # A row that keeps its output among other rows proves the model repeatable too.
+    depends_on_batch = not _keeps_output_among_others(run, probe, base_output=outputs[0], rows=rows)
+    noise = distances(outputs[0], outputs[1]).max()
+    if depends_on_batch:
+        repeated = sample(run(ids[:rows]))
+        _refuse_random(name, outputs[:rows], repeated, in_16_bits=in_16_bits)
+        noise = max(noise, distances(outputs[0], repeated[0]).max())
+
+    if _looks_ahead(probe, outputs, max(FLOAT32_ROUNDING, _MIN_LEAK_OVER_NOISE * noise)):
+        if rows == PROBE_ROWS or _looks_ahead_within_a_call(predict, probe, outputs):
+            raise ValueError(
+                f"`{name}` is not causal: its prediction at a position changes with later tokens, "
+                "so it sees what it is asked to predict. Look for a missing causal mask, a "
+                "bidirectional layer or a convolution without causal padding. A masked model such "
+                "as BERT has a pseudo-perplexity instead, as docs/recipes.md shows."
+            )
+        depends_on_batch = True
+
+    vocab_size = int(first_output.shape[-1])
+    if from_logits and vocab_size < MIN_VOCAB_SIZE and _are_distributions(outputs):
+        raise ValueError(wrong_kind_message(f"The output of `{name}`", from_logits=True))
+    device_type = backend.device_type(first_output) if backend.is_tensor(first_output) else "cpu"
+    return Findings(vocab_size, in_16_bits, device_type, depends_on_batch)
+
+
+def _keeps_output_among_others(
+    run: Predict, probe: Probe, *, base_output: np.ndarray, rows: int
+) -> bool:
+    """Whether two rows each give the same output beside each other as they do apart.
+
+    Dynamic quantization scales by the extremes of the whole call. One of the rows may hold those,
+    and be unaffected, but not both.
+    """
+    together = sample(run(np.stack([probe.base, probe.unrelated])))
+    if distances(base_output, together[0]).max() > FLOAT32_ROUNDING:
+        return False
+    if rows == 1:
+        return True
+    apart = sample(run(probe.unrelated[None]))
+    return bool(distances(apart[1], together[1]).max() <= FLOAT32_ROUNDING)
+
+
+def _refuse_random(name: str, first: np.ndarray, repeated: np.ndarray, *, in_16_bits: bool) -> None:
+    """A GPU may add in another order in each call, and a router may then pick other experts.
+
+    That moves a few positions far, so the median over the positions decides.
+    """
+    rounding = SIXTEEN_BIT_ROUNDING if in_16_bits else ACCELERATOR_ROUNDING
+    by_position = distances(first, repeated).max(axis=0)
+    if np.median(by_position) > rounding:
         raise ValueError(
             f"`{name}` gives different outputs for the same ids. If dropout is on, call it with "
             "`training=False` or after `model.eval()`. If it keeps state between calls, as a "
             "stateful RNN or a cache does, turn that off."
         )
-    peeks = ids.shape[1] > 1 and _peeks(outputs, again, 1e-4)
-    if peeks and parts:  # Dynamic quantization scales each call by its input, so try just one.
-        try:
-            together = _sample(predict(ids))
-            peeks = _peeks(together, together, 1e-4)
-        except Exception:  # The model takes no more rows.
-            peeks = _peeks(outputs, again, 0.02)
-    if peeks:
-        raise ValueError(
-            f"`{name}` is not causal: its prediction at a position changes with later tokens, "
-            "so it sees what it is asked to predict. Look for a missing causal mask, a "
-            "bidirectional layer or a convolution without causal padding. A masked model such as "
-            "BERT has a pseudo-perplexity instead, as docs/recipes.md shows."
-        )
-    if logits and output.shape[-1] < 8 and _are_distributions(outputs):
-        raise ValueError(wrong_kind_message(f"The output of `{name}`", from_logits=True))
 
 
-def _sample(output: Array) -> np.ndarray:
-    """Enough of the classes to compare two outputs by, as finite float64."""
-    x, step = to_numpy(output), -(-output.shape[-1] // 2048)
-    x = np.concatenate([x[..., :32], x[..., 32::step]], -1).astype("float64")
-    return np.where(np.abs(x) < 1e4, x, 0)  # Classes that are ruled out would drown the rest.
+def _looks_ahead(probe: Probe, outputs: np.ndarray, tolerance: float) -> bool:
+    """Whether the outputs for the causality batch differ before their ids do.
 
-
-def is_16_bits(output: Array) -> bool:
-    """Whether the values are of a 16-bit type, or were until they were widened."""
-    if dtype_name(output) in ("float16", "bfloat16"):
-        return True
-    return not (_sample(output).astype("float32").view("uint32") & 0x1FFF).any()
-
-
-def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """For each position, how far apart two samples are, relative to the spread of the first."""
-    return (a - b).std(-1) / (np.sqrt(a.var(-1).mean()) + 1e-30)
-
-
-def _peeks(outputs: np.ndarray, again: np.ndarray, tolerance: float) -> bool:
-    """Whether the outputs for `probe_ids` differ before their ids do.
-
-    Rounding differs by chance, as it does between the equal rows and the repeated call, and
-    seldom by much. A model that looks ahead differs in both changed rows.
+    Rounding differs by chance, and seldom by much. A model that looks ahead differs in both
+    changed rows.
     """
-    base = outputs[0]
-    noise = max(_distance(base, outputs[1]).max(), _distance(base, again[0]).max())
-    leaks = [
-        _distance(base, changed)[:start].max()
-        for changed, start in zip(outputs[2:], _changes(len(base)), strict=True)
-    ]
-    return bool(min(leaks) > max(tolerance, 4 * noise))
+    if len(probe.base) == 1:
+        return False
+    base_output, _, early_output, late_output = outputs
+
+    def leak(changed_ids: np.ndarray, changed_output: np.ndarray) -> float:
+        is_before_change = np.cumsum(changed_ids != probe.base) == 0
+        return distances(base_output, changed_output)[is_before_change].max()
+
+    early_leak = leak(probe.changed_early, early_output)
+    late_leak = leak(probe.changed_late, late_output)
+    return bool(min(early_leak, late_leak) > tolerance)
+
+
+def _looks_ahead_within_a_call(predict: Predict, probe: Probe, separate: np.ndarray) -> bool:
+    """Under dynamic quantization, separate calls differ everywhere. The rows of one call do not."""
+    try:
+        outputs = sample(predict(probe.causality_batch()))
+    except Exception:  # The model takes no more rows.
+        return _looks_ahead(probe, separate, _QUANTIZATION_NOISE)
+    noise = distances(outputs[0], outputs[1]).max()
+    return _looks_ahead(probe, outputs, max(FLOAT32_ROUNDING, _MIN_LEAK_OVER_NOISE * noise))
 
 
 def _are_distributions(outputs: np.ndarray) -> bool:
-    """With a few classes one row cannot tell logits from probabilities, but many rows can."""
+    """With a few classes, one row cannot tell logits from probabilities, but many rows can."""
     rows = outputs.reshape(-1, outputs.shape[-1])
-    graded = ((rows > 0) & (rows < 1)).any() and np.ptp(rows, 0).any()
-    return bool(graded and rows.min() >= 0 and np.allclose(rows.sum(-1), 1, atol=1e-2))
+    has_fractions = ((rows > 0) & (rows < 1)).any()
+    rows_vary = np.ptp(rows, axis=0).any()
+    sum_to_one = np.allclose(rows.sum(axis=-1), 1, atol=_DISTRIBUTION_SUM_ATOL)
+    return bool(has_fractions and rows_vary and rows.min() >= 0 and sum_to_one)

@@ -1,78 +1,42 @@
-"""A model's output layer: confirming one that was found, and checking one that was given."""
+"""Heads turn rows of hidden states into predictions, so that only scored rows need any.
 
+A head is either split off the model by its adapter, or given by the user.
+"""
+
+import dataclasses
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 from keras_perplexity._backends import Array
-from keras_perplexity._backends.arrays import to_numpy
-from keras_perplexity._fused.contract import Head
+from keras_perplexity._backends.arrays import dtype_name
+from keras_perplexity._fused import contract
 from keras_perplexity._fused.operands import build_logits, read_operands
-from keras_perplexity.corpus.models import checks
-from keras_perplexity.corpus.models import transformers_models as transformers
 from keras_perplexity.lazy_logits import LazyLogits
 
 
-def build(logits: LazyLogits) -> Array:
-    return build_logits(Head(logits.soft_cap, logits.transposed, "float32"), read_operands(logits))
+class Head:
+    """A function from `(rows, hidden_size)` to `(rows, vocab_size)`."""
+
+    def __init__(self, function: Callable[[Array], Array]) -> None:
+        self._function = function
+
+    def predictions(self, hidden: Array) -> Array:
+        return self._function(hidden)
 
 
-def agrees(own: Array, logits: LazyLogits) -> bool:
-    """Whether `logits` stands for the model's own output."""
-    a, b = (to_numpy(x).astype("float32") for x in (own, build(logits)))
-    tolerance = 0.02 if checks.is_16_bits(own) else 2e-3
-    return a.shape == b.shape and bool(np.abs(a - b).max() <= tolerance * np.abs(a).max())
+class LazyHead(Head):
+    """An output layer in float32 or wider, whose logits need not be built to be scored."""
 
+    def __init__(self, template: LazyLogits) -> None:
+        """The hidden states of `template` are ignored."""
+        super().__init__(self._build)
+        self._template = dataclasses.replace(template, hidden=None)
 
-def split_transformers(
-    model: Any, probe: Callable[[], Array]
-) -> tuple[LazyLogits, Callable[..., Array]] | None:
-    """Return the head, and a function that runs a call of the model up to it, if that is exact.
+    def lazy_logits(self, hidden: Array) -> LazyLogits:
+        return dataclasses.replace(self._template, hidden=hidden)
 
-    Args:
-        probe: Runs the whole model on a few ids.
-    """
-    if (layer := transformers.linear_head(model)) is None:
-        return None
-    seen = []
-
-    def amplify(hidden: Array) -> Array:
-        """A cap shows only in large logits, which these few tokens may not have."""
-        sizes = hidden.float() @ layer.weight[:512].float().T
-        seen.append(hidden * (30 / float(sizes.std())))
-        return seen[-1]
-
-    with transformers.before(layer, amplify):
-        own = probe()
-    (hidden,) = seen
-    settings = transformers.after_the_head(model)
-    cap = next((value for name, value in settings.items() if "cap" in name), None)
-    scales = [
-        x for name, value in settings.items() if "cap" not in name for x in (value, 1 / value)
-    ]
-    for scale in (1, *scales):
-        logits = LazyLogits(hidden * scale, layer.weight, layer.bias, cap, transposed=True)
-        if agrees(own, logits):
-            return logits, lambda call, scale=scale: transformers.hidden_states(layer, call) * scale
-    return None
-
-
-def check_given(model: Any, head: Callable[[Array], Array], hidden: Array) -> None:
-    """Refuse a head that leaves out what the model says it does after its output layer."""
-    if transformers.is_transformers(model):
-        settings = transformers.after_the_head(model)
-    else:
-        cap = getattr(model, "final_logit_soft_cap", None)  # A KerasHub backbone.
-        settings = {"final_logit_soft_cap": cap} if cap else {}
-    for name, value in settings.items():
-        if "cap" in name:
-            large = hidden * (1e3 / max(float(np.abs(to_numpy(hidden)).max()), 1e-3))
-            wrong = np.abs(to_numpy(head(large))).max() > 1.02 * value
-        else:
-            wrong = transformers.is_bare_product(head, hidden)
-        if wrong:
-            raise ValueError(
-                f"`head` leaves out the model's {name}={value}, which caps or scales its logits. "
-                "Pass the whole model and no `head`: it is split where that is exact."
-            )
+    def _build(self, hidden: Array) -> Array:
+        lazy = self.lazy_logits(hidden)
+        operands = read_operands(lazy)
+        # The matmul is in the weight's own dtype, so the weight is not copied.
+        head = contract.Head(lazy.soft_cap, lazy.transposed, dtype_name(operands.weight))
+        return build_logits(head, operands)

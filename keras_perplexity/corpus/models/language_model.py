@@ -1,208 +1,152 @@
-"""Establishes what a model is, checks it, and runs it, up to its output layer where it can."""
+"""Takes the user's model through three steps: check it, split it if it can be, and run batches."""
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from keras_perplexity._backends import Array, compiler
-from keras_perplexity._backends.arrays import is_float, namespace
-from keras_perplexity._core.inputs import read_scores
+from keras_perplexity._backends.arrays import namespace
 from keras_perplexity._fused.routes import SMALL_VOCAB_SIZE
-from keras_perplexity.corpus import windows
-from keras_perplexity.corpus.models import checks, heads
-from keras_perplexity.corpus.models import transformers_models as transformers
-from keras_perplexity.corpus.models.keras_models import ENCODER_DECODER, KerasModel
-from keras_perplexity.corpus.models.runtimes import runtime
-from keras_perplexity.fused_head import FusedHead
-from keras_perplexity.lazy_logits import LazyLogits
+from keras_perplexity.corpus.models import checks, distances, outputs
+from keras_perplexity.corpus.models.adapters.base import (
+    Call,
+    ModelAdapter,
+    SplitFailedError,
+    SplitModel,
+)
+from keras_perplexity.corpus.models.feeder import Feeder, Rows
+from keras_perplexity.corpus.models.given_head import check_given_head
+from keras_perplexity.corpus.models.heads import Head
 
 Model = Callable[..., Any]
-Call = Callable[[np.ndarray, np.ndarray], Any]
 
 
-def unwrap(model: Model) -> Model:
-    return model.model if isinstance(model, FusedHead) else model
+class ModelOutput(NamedTuple):
+    values: Array
+    """Predictions, or hidden states if there is a head. The first two axes are the batch's."""
+    head: Head | None
 
 
 class LanguageModel:
     """A model that has passed its checks.
 
     Attributes:
-        fixed_rows, fixed_length: The shape of input that it demands, if any.
-        positions: The longest input that it says it can take, if it says.
-        head: What turns rows of `run`'s output into predictions, if they are not yet.
+        adapter: What the model says of itself.
+        vocabulary_size: The number of classes that it predicts.
+        depends_on_batch: Whether each window must be fed alone and unpadded.
     """
 
     def __init__(
         self,
-        model: Model,
+        adapter: ModelAdapter,
+        *,
         head: Model | None,
-        name: str,
         from_logits: bool,
         context_length: int,
-        batch_size: int | None,
+        max_rows: int,
     ) -> None:
-        if not callable(model := unwrap(model)):
-            raise ValueError(f"`{name}` must be a model or a function. Received: {model!r}")
-        self.name, self._model, self._from_logits = name, model, from_logits
-        self.head: Model | LazyLogits | None = head
-        self.fixed_rows = self.fixed_length = self.positions = None  # type: Any
-        self._keras, self._options, declared = None, {}, None
-        self._call: Call = self._call_directly
-        self._is_transformers = transformers.is_transformers(model)
-        if isinstance(model, keras.Model):
-            self._keras = described = KerasModel(model, name)
-            self.fixed_rows, self.fixed_length = described.shape
-            self.positions, declared = described.positions, described.input_vocabulary
-            self._call = described.call("whole")
-        elif self._is_transformers:
-            if getattr(model.config, "is_encoder_decoder", False):  # type: ignore[attr-defined]
-                raise ValueError(ENCODER_DECODER.format(name))
-            self.positions, self._options = (
-                transformers.positions(model),
-                transformers.options(model),
-            )
-        if context_length > (self.fixed_length or context_length):
+        """
+        Args:
+            head: The user's `head`, for a model that returns hidden states.
+            max_rows: The most rows that a call of the checks may have.
+        """
+        self.adapter = adapter
+        self.name = adapter.name
+        self._from_logits = from_logits
+        self._given_head = None if head is None else self._read_head(head)
+        if adapter.fixed_length is not None and context_length > adapter.fixed_length:
             raise ValueError(
-                f"`context_length` is {context_length}, but the {name}'s input has length "
-                f"{self.fixed_length}."
+                f"`context_length` is {context_length}, but the {self.name}'s input has length "
+                f"{adapter.fixed_length}."
             )
-        self._length = min(checks.LENGTH, context_length, self.positions or context_length)
-        rows = batch_size or max(1, windows.BATCH_TOKENS // (self.fixed_length or self._length))
-        self._probe(min(checks.ROWS, self.fixed_rows or rows), declared)
 
-    def run(self, ids: np.ndarray, real: np.ndarray) -> Array:
-        """Return predictions, or hidden states if there is a `head`."""
+        rows = min(checks.PROBE_ROWS, adapter.fixed_rows or max_rows)
+        length = min(checks.PROBE_LENGTH, context_length, adapter.positions or context_length)
+        probe = checks.make_probe(length, self._input_vocab_size(rows, length))
+        self._probe_ids = probe.causality_batch()[:rows]
+        findings = self._check(probe, rows)
+        self.vocabulary_size = findings.vocab_size
+        self.depends_on_batch = findings.depends_on_batch
+        self._rounding = self._find_rounding(findings)
+
+        split = self._split()
+        if split is None:
+            self._use(self._call_whole, self._given_head)
+        else:
+            self._use(split.body, split.head)
+
+    def run(self, rows: Rows) -> ModelOutput:
         try:
-            return self._read(self._padded(self._call, ids, real), ids.shape)
-        except Exception as error:
-            if self._fails_on_length(ids.shape[1], error):
-                raise ValueError(
-                    f"`{self.name}` runs on {self._length} tokens, but not on {ids.shape[1]}. If "
-                    f"that is past its positions, lower `context_length`. It raised: {error!r}"
-                ) from error
-            raise
+            return ModelOutput(self._feeder.run(rows), self._head)
+        except SplitFailedError:  # From here on, the model runs whole.
+            self._use(self._call_whole, head=None)
+            return self.run(rows)
 
-    def predictions(self, rows: Array, lazy: bool = False) -> Array | LazyLogits:
-        """Apply the head, if there is one, to rows of what `run` returned."""
-        if not isinstance(self.head, LazyLogits):
-            return rows if self.head is None else self._apply_head(self.head, rows)
-        logits = dataclasses.replace(self.head, hidden=rows)
-        return logits if lazy else heads.build(logits)
+    def _use(self, call: Call, head: Head | None) -> None:
+        self._feeder = Feeder(self.adapter, call, self._probe_ids, self._rounding)
+        self._head = head
 
-    # Calling.
+    def _call_whole(self, ids: np.ndarray, padding_mask: np.ndarray, **options: Any) -> Array:
+        output = self.adapter.call(ids, padding_mask, **options)
+        if self._given_head is not None:
+            return outputs.read_hidden_states(output, self.name, ids.shape)
+        return outputs.read_predictions(output, self.name, ids.shape, from_logits=self._from_logits)
 
-    def _call_directly(self, ids: np.ndarray, real: np.ndarray) -> Any:
-        return self._model(runtime.to_model_input(ids, self._model), **self._options)
-
-    def _padded(self, call: Call, ids: np.ndarray, real: np.ndarray) -> Any:
-        shape = self.fixed_rows or len(ids), self.fixed_length or ids.shape[1]
-        if shape == ids.shape:
-            return call(ids, real)
-        padding = [(0, want - have) for want, have in zip(shape, ids.shape, strict=True)]
-        real = np.pad(real, padding)
-        real[:, 0] = True
-        output = call(np.pad(ids, padding), real)
-        return keras.tree.map_structure(lambda x: x[: len(ids), : ids.shape[1]], output)
-
-    def _read(self, output: Any, shape: tuple[int, ...]) -> Array:
-        field = "logits" if self.head is None else "last_hidden_state"
-        given = set(output) & {"logits", "last_hidden_state"} if isinstance(output, Mapping) else ()
-        if given and field not in given:
-            raise ValueError(_FORGOTTEN_HEAD if self.head is None else _NEEDLESS_HEAD)
-        return _read_output(
-            output, field, self.name, shape, self._from_logits and field == "logits"
-        )
-
-    def _apply_head(self, head: Model, rows: Array) -> Array:
-        return _read_output(head(rows), "logits", "head", (rows.shape[0],), self._from_logits)
-
-    def _fails_on_length(self, length: int, error: Exception) -> bool:
-        if length <= self._length or "memory" in repr(error).lower():
-            return False
-        worked = []
-        for n in (self._length, length):
-            with contextlib.suppress(Exception):
-                self._padded(self._call, np.zeros((1, n), "int32"), np.ones((1, n), "bool"))
-                worked.append(n)
-        return worked == [self._length]
-
-    # Checking.
-
-    def _probe(self, rows: int, declared: int | None) -> None:
-        """Check the model, and split it where that is exact."""
-        may_split = self.head is None and self._from_logits
-        split = self._keras.split if self._keras and may_split else None
-        split = split if split and split.vocabulary_size > SMALL_VOCAB_SIZE else None
-        call = self._keras.call("both") if self._keras and split else self._call
-
-        def predict(ids: np.ndarray) -> tuple[Array, Array]:
-            """Return predictions, and the hidden states if they are known."""
-            output = self._padded(call, ids, ids >= 0)
-            output, hidden = output if split else (output, None)
-            output = self._read(output, ids.shape)
-            if self.head is None:
-                return output, hidden
-            hidden = namespace(output).reshape(output, (ids.size, -1))
-            output = self.predictions(hidden)
-            return namespace(output).reshape(output, (*ids.shape, -1)), hidden
-
-        # Ids must be checked before the model sees them: on a GPU a bad one ends the process.
-        known = declared or getattr(getattr(self._model, "config", None), "vocab_size", None)
-        least = (rows, self._length) if compiler.compiles_each_shape else (1, min(2, self._length))
-        known = known or predict(np.zeros(least, "int32"))[0].shape[-1]
-        ids = checks.probe_ids(self._length, known)
-        first = ids[:rows]
-        output, hidden = predict(first)
-        self.vocabulary_size = int(output.shape[-1])
-        if self._keras and self._keras.is_backbone and self.head is None:
-            raise ValueError(_FORGOTTEN_HEAD)
-        checks.check(self.name, lambda x: predict(x)[0], ids, output, self._from_logits)
-
-        if self.head is not None and self._from_logits:
-            heads.check_given(self._model, self.predictions, hidden)
-        elif self._keras and split:
-            if heads.agrees(output, logits := split.logits(hidden)):
-                self.head, self._call = logits, self._keras.call("hidden")
-        elif may_split and self._is_transformers and self.vocabulary_size > SMALL_VOCAB_SIZE:
-            with contextlib.suppress(Exception):  # The whole model is always right.
-                if found := heads.split_transformers(
-                    self._model, lambda: self.run(first, first >= 0)
-                ):
-                    self.head, stop_early = found
-                    self._call = lambda *args: stop_early(lambda: self._call_directly(*args))
-
-
-_FORGOTTEN_HEAD = (
-    "The model returns hidden states, not predictions. Pass the whole language model, or its "
-    "output layer as `head`."
-)
-_NEEDLESS_HEAD = "The model returns logits, so it needs no `head`."
-
-
-def _read_output(
-    output: Any, field: str, name: str, shape: tuple[int, ...], from_logits: bool
-) -> Array:
-    if isinstance(output, list) and len(output) == 1 and len(np.shape(output[0])) > len(shape):
-        (output,) = output
-    parts = isinstance(output, list) and any(
-        len(getattr(x, "shape", ())) > len(shape) for x in output
-    )
-    if parts or isinstance(output, Mapping | tuple):
-        if not isinstance(output, Mapping) or field not in output:
-            raise ValueError(
-                f"`{name}` must return one tensor, or a mapping with {field!r}. Received: a "
-                f"{type(output).__name__}. Pick the right part: `lambda ids: model(ids)[0]`."
+    def _read_head(self, head: Model) -> Head:
+        def checked_head(hidden: Array) -> Array:
+            token_shape = (hidden.shape[0],)
+            return outputs.read_predictions(
+                head(hidden), "head", token_shape, from_logits=self._from_logits
             )
-        output = output[field]
-    output = read_scores(output, f"the output of {name}", from_logits=from_logits)
-    if tuple(output.shape[:-1]) != shape or not is_float(output):
-        raise ValueError(
-            f"`{name}` must return a vector of floats for each position: shape {shape} and "
-            f"one more axis. Received: shape {tuple(output.shape)} and dtype {output.dtype}."
+
+        return Head(checked_head)
+
+    def _predict(self, ids: np.ndarray) -> Array:
+        """Return the predictions for unpadded ids, through the user's head if there is one."""
+        if self._given_head is None:
+            return self._call_whole(ids, np.ones(ids.shape, "bool"))
+        predictions = self._given_head.predictions(self._hidden_rows(ids))
+        return namespace(predictions).reshape(predictions, (*ids.shape, -1))
+
+    def _hidden_rows(self, ids: np.ndarray) -> Array:
+        hidden = self._call_whole(ids, np.ones(ids.shape, "bool"))
+        return namespace(hidden).reshape(hidden, (ids.size, -1))
+
+    def _input_vocab_size(self, rows: int, length: int) -> int:
+        """The probe's ids must be valid, as on a GPU a bad one ends the process."""
+        if self.adapter.input_vocab_size is not None:
+            return self.adapter.input_vocab_size
+        # The number of classes shows in one call. It is small, unless its shape must be compiled.
+        shape = (rows, length) if compiler.compiles_each_shape else (1, min(2, length))
+        return self._predict(np.zeros(shape, "int32")).shape[-1]
+
+    def _check(self, probe: checks.Probe, rows: int) -> checks.Findings:
+        findings = checks.check_model(
+            self.name, self._predict, probe, rows=rows, from_logits=self._from_logits
         )
-    return output
+        adapter = self.adapter
+        if self._given_head is None:
+            if adapter.gives_hidden_states:
+                raise ValueError(outputs.FORGOTTEN_HEAD)
+        elif self._from_logits and (adapter.soft_caps or adapter.logit_scales):
+            check_given_head(adapter, self._given_head, self._hidden_rows(self._probe_ids))
+        return findings
+
+    def _find_rounding(self, findings: checks.Findings) -> float:
+        """Return how far rounding alone can move an output between calls of different shapes."""
+        if self.adapter.max_padded_length == 0:
+            # Nothing is padded, so taking rounding for a difference costs only a few tiny calls.
+            return distances.FLOAT32_ROUNDING
+        if findings.is_16_bits or self.adapter.computes_in_16_bits:
+            return distances.SIXTEEN_BIT_ROUNDING
+        if findings.device_type not in ("cpu", "multi_cpu"):
+            return distances.ACCELERATOR_ROUNDING
+        return distances.FLOAT32_ROUNDING
+
+    def _split(self) -> SplitModel | None:
+        """Without its output layer, a model builds no logits for positions that are not scored."""
+        pays_off = self.vocabulary_size > SMALL_VOCAB_SIZE
+        if self._given_head is None and self._from_logits and pays_off:
+            return self.adapter.split(self._probe_ids)
+        return None

@@ -25,6 +25,10 @@ class Runtime:
         """Return ids as a tensor that `model` takes."""
         return backend.to_tensor(ids)
 
+    def with_index_checks(self, function: Function) -> Function:
+        """Return `function`, made to raise for an index out of bounds where it would hide one."""
+        return function
+
     def compile(self, function: Function, variables: list[keras.Variable]) -> CompiledCall:
         """Compile a function of one nest of inputs, which reads `variables`."""
         return without_compiling(function)

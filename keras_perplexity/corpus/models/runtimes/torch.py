@@ -32,6 +32,9 @@ class TorchRuntime(Runtime):
         first_weight = None
         if isinstance(model, torch.nn.Module) and not isinstance(model, keras.Layer):
             first_weight = next(model.parameters(), None)
+        if first_weight is not None and first_weight.is_meta:
+            # accelerate has offloaded the weight. Its hooks move the ids to where they are needed.
+            return torch.from_numpy(ids.astype("int64"))
         return backend.to_tensor(ids.astype("int64"), like=first_weight)
 
 
