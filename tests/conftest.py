@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(config, items):
     selected = []
     deselected = []
     for item in items:
-        if belongs_to_another_backend(item):
+        if is_marked_for_other_backends(item) or has_no_parameters_on_this_backend(item):
             deselected.append(item)
         else:
             selected.append(item)
@@ -50,12 +50,17 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
-def belongs_to_another_backend(item):
+def is_marked_for_other_backends(item):
+    """Say whether an `only` mark leaves out the active backend."""
     for mark in item.iter_markers("only"):
         backends = mark.args
         if BACKEND not in backends:
             return True
-    # Parameters depend on the backend. The NumPy backend, for one, has no compiled mode.
+    return False
+
+
+def has_no_parameters_on_this_backend(item):
+    """Say whether a list of parameters is empty, as that of the compiled modes is on NumPy."""
     for mark in item.iter_markers("skip"):
         if mark.kwargs.get("reason", "").startswith(EMPTY_PARAMETER_SET):
             return True

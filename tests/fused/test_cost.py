@@ -28,7 +28,8 @@ def hlo_of_the_forward_pass(scored, labels, hidden, kernel):
 @only("tensorflow")
 def test_the_number_of_scored_rows_is_no_constant_of_the_compiled_program():
     """TensorFlow compiles again for each new value of an input that XLA needs as a constant."""
-    inputs = head_inputs(token_shape=(1024,))
+    row_count = 1024
+    inputs = head_inputs(token_shape=(row_count,))
 
     hlo = hlo_of_the_forward_pass(
         scored=tensor(inputs.labels >= 0),
@@ -37,8 +38,14 @@ def test_the_number_of_scored_rows_is_no_constant_of_the_compiled_program():
         kernel=tensor(inputs.kernel),
     )
 
+    # HLO's first line holds `(parameters)->results`, and writes an array as `dtype[shape]{layout}`.
+    signature = hlo.splitlines()[0]
+    vector_layout = "{0}"
+    labels_parameter = f"s32[{row_count}]{vector_layout}"
+    mask_parameter = f"pred[{row_count}]{vector_layout}"
+    end_of_parameters = ")->"
     # The mask and the labels are still parameters of the program, which a constant would not be.
-    assert "s32[1024]{0}, pred[1024]{0})->" in hlo.splitlines()[0]
+    assert f"{labels_parameter}, {mask_parameter}{end_of_parameters}" in signature
 
 
 @only("jax")
@@ -59,12 +66,21 @@ def test_a_compiled_step_needs_far_less_memory_than_the_hidden_states(training):
     assert program.memory_analysis().temp_size_in_bytes < 32 * MIB
 
 
+# The forward pass computes the gradient of the hidden states while it has each tile of logits.
+FORWARD_MATMULS = ["logits", "gradient of the hidden states"]
+# Only a trained kernel needs the backward pass over the tiles, which were not kept.
+BACKWARD_MATMULS = ["logits again", "gradient of the kernel"]
+
+
 @only("torch")
 @pytest.mark.parametrize(
-    ("trains_kernel", "matmul_count"),
-    [pytest.param(False, 2, id="frozen kernel"), pytest.param(True, 4, id="trained kernel")],
+    ("trains_kernel", "matmuls"),
+    [
+        pytest.param(False, FORWARD_MATMULS, id="frozen kernel"),
+        pytest.param(True, FORWARD_MATMULS + BACKWARD_MATMULS, id="trained kernel"),
+    ],
 )
-def test_masked_rows_cost_no_matmul(trains_kernel, matmul_count):
+def test_masked_rows_cost_no_matmul(trains_kernel, matmuls):
     from torch.utils.flop_counter import FlopCounterMode
 
     scored_count = 10
@@ -81,4 +97,4 @@ def test_masked_rows_cost_no_matmul(trains_kernel, matmul_count):
 
     # Each term of a matmul costs a multiplication and an addition.
     flops_per_matmul = 2 * scored_count * hidden_size * vocab_size
-    assert counter.get_total_flops() == matmul_count * flops_per_matmul
+    assert counter.get_total_flops() == len(matmuls) * flops_per_matmul

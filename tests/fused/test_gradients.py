@@ -4,6 +4,7 @@ Small logits are built and then scored like any others. Large ones are worked th
 which have a backward pass of their own.
 """
 
+import unittest
 from typing import Any, NamedTuple
 
 import keras
@@ -13,9 +14,9 @@ from fused.common import exact_logits, head_inputs, taking_route
 from support import oracle
 from support.helpers import (
     BACKEND,
+    COMPILED,
     array,
     assert_close,
-    every_mode,
     framework,
     grad,
     only,
@@ -25,6 +26,7 @@ from support.helpers import (
 )
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
+from keras_perplexity._fused import tile_sizes
 
 MASK_ID = -100
 
@@ -46,44 +48,57 @@ class Outputs(NamedTuple):
     gradients: dict[str, Any] | None
 
 
-def differentiate_on_jax(mode, loss_of, parameters, data):
-    def step(*tensors):
-        parameter_tensors = dict(zip(parameters, tensors[len(data) :], strict=True))
-        return framework.value_and_grad(loss_of)(parameter_tensors, *tensors[: len(data)])
+def run_by_name(mode, step, parameters, data):
+    """Call `step(parameters, data)` in that mode, with tensors for the arrays of both dicts."""
+    arrays = data | parameters
 
-    loss, gradients = run(mode, step, *data, *parameters.values())
+    # `run` passes tensors by position, so they get their names back here.
+    def positional_step(*tensors):
+        by_name = dict(zip(arrays, tensors, strict=True))
+        parameter_tensors = {name: by_name[name] for name in parameters}
+        data_tensors = {name: by_name[name] for name in data}
+        return step(parameter_tensors, data_tensors)
+
+    return run(mode, positional_step, *arrays.values())
+
+
+def differentiate_on_jax(mode, loss_of, parameters, data):
+    def step(parameter_tensors, data_tensors):
+        return framework.value_and_grad(loss_of)(parameter_tensors, **data_tensors)
+
+    loss, gradients = run_by_name(mode, step, parameters, data)
     return Outputs(loss, gradients)
 
 
 def differentiate_on_tensorflow(mode, loss_of, parameters, data):
-    def step(*tensors):
-        watched = dict(zip(parameters, tensors[len(data) :], strict=True))
+    def step(watched, data_tensors):
         # A model's weights have known shapes, even where the size of a batch is unknown.
         for name in parameters:
             if name != "hidden":
                 watched[name] = framework.ensure_shape(watched[name], parameters[name].shape)
         with framework.GradientTape() as tape:
             tape.watch(watched)
-            loss = loss_of(watched, *tensors[: len(data)])
+            loss = loss_of(watched, **data_tensors)
         return loss, tape.gradient(loss, watched)
 
-    loss, gradients = run(mode, step, *data, *parameters.values())
+    loss, gradients = run_by_name(mode, step, parameters, data)
     return Outputs(loss, gradients)
 
 
 def differentiate_on_torch(mode, loss_of, parameters, data):
     leaves = {name: tensor(values).requires_grad_() for name, values in parameters.items()}
 
-    def forward(*data_tensors):
-        return loss_of(leaves, *data_tensors)
+    def forward(*tensors):
+        data_tensors = dict(zip(data, tensors, strict=True))
+        return loss_of(leaves, **data_tensors)
 
-    loss = run(mode, forward, *data)
+    loss = run(mode, forward, *data.values())
     gradients = framework.autograd.grad(loss, list(leaves.values()))
     return Outputs(loss, dict(zip(leaves, gradients, strict=True)))
 
 
-def differentiate(mode, loss_of, parameters, *data):
-    """Return `loss_of(parameters, *data)` and its gradient by each parameter.
+def differentiate(mode, loss_of, parameters, **data):
+    """Return `loss_of(parameters, **data)` and its gradient by each parameter.
 
     `parameters` maps the names of the arguments of `LazyLogits` to NumPy arrays.
     """
@@ -93,7 +108,7 @@ def differentiate(mode, loss_of, parameters, *data):
         return differentiate_on_tensorflow(mode, loss_of, parameters, data)
     if BACKEND == "torch":
         return differentiate_on_torch(mode, loss_of, parameters, data)
-    return Outputs(loss_of(parameters, *data), gradients=None)
+    return Outputs(loss_of(parameters, **data), gradients=None)
 
 
 def exact_outputs(parameters, labels, token_weights, *, soft_cap=None, transposed=False):
@@ -176,6 +191,7 @@ def awkward_batch(case):
     """Return a batch with masked labels, uneven weights, and NaN in each row that is not scored."""
     inputs = head_inputs(case.token_shape, case.vocab_size)
     labels = inputs.labels
+    # The labels are random, so this draws weights from 0, 1/3, ..., 2. About one in seven is 0.
     sample_weight = (labels % 7).astype("float32") / 3
     labels[0, :2] = MASK_ID
     # The first and the last token of the vocabulary are both scored.
@@ -197,27 +213,64 @@ def awkward_batch(case):
     return WeightedBatch(parameters, labels, sample_weight, scored)
 
 
-@every_mode
-@pytest.mark.parametrize("case", HEAD_CASES.values(), ids=HEAD_CASES.keys())
-def test_the_loss_and_its_gradients_match_the_oracle(mode, case, routes):
-    data = awkward_batch(case)
+class HeadRun(NamedTuple):
+    case: HeadCase
+    batch: WeightedBatch
+    first_route: str
+    actual: Outputs
+    expected: Outputs
+
+
+@pytest.fixture(scope="module", params=["eager", *COMPILED])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=list(HEAD_CASES))
+def head_run(request, mode):
+    """Differentiate the loss of an awkward batch, once for each kind of head and each mode."""
+    case = HEAD_CASES[request.param]
+    batch = awkward_batch(case)
     head_options = {"soft_cap": case.soft_cap, "transposed": case.transposed}
     loss = TokenCrossentropy(mask_token_id=MASK_ID, reduction="sum")
 
     def loss_of(parameters, labels, sample_weight):
         return loss(labels, LazyLogits(**parameters, **head_options), sample_weight)
 
-    with taking_route(case.route, mode):
-        actual = differentiate(mode, loss_of, data.parameters, data.labels, data.sample_weight)
+    # The fixture `routes` lasts for only one test, so this one captures the log itself.
+    capturing_routes = unittest.TestCase().assertLogs("keras_perplexity", level="DEBUG")
+    with capturing_routes as log, taking_route(case.route, mode):
+        actual = differentiate(
+            mode, loss_of, batch.parameters, labels=batch.labels, sample_weight=batch.sample_weight
+        )
+    first_route = log.records[0].args[0]
 
-    token_weights = np.where(data.scored, data.sample_weight, 0)
-    expected = exact_outputs(data.parameters, data.labels, token_weights, **head_options)
-    assert routes()[0].startswith(case.route)
-    assert_close(actual.loss, expected.loss)
-    if BACKEND != "numpy":
-        assert_gradients_match(actual, expected, case.dtype)
-        hidden_grad = array(actual.gradients["hidden"])
-        assert (hidden_grad[~data.scored] == 0).all()
+    token_weights = np.where(batch.scored, batch.sample_weight, 0)
+    expected = exact_outputs(batch.parameters, batch.labels, token_weights, **head_options)
+    return HeadRun(
+        case=case, batch=batch, first_route=first_route, actual=actual, expected=expected
+    )
+
+
+def test_each_head_takes_the_route_that_it_is_meant_to_test(head_run):
+    assert head_run.first_route.startswith(head_run.case.route)
+
+
+def test_the_loss_matches_the_oracle(head_run):
+    assert_close(head_run.actual.loss, head_run.expected.loss)
+
+
+@trains
+def test_the_gradients_match_the_oracle(head_run):
+    assert_gradients_match(head_run.actual, head_run.expected, head_run.case.dtype)
+
+
+@trains
+def test_an_unscored_row_has_a_gradient_of_exactly_zero(head_run):
+    hidden_grad = array(head_run.actual.gradients["hidden"])
+    is_unscored = ~head_run.batch.scored
+
+    assert (hidden_grad[is_unscored] == 0).all()
 
 
 def differentiate_through_tiles(loss, parameters, labels):
@@ -225,17 +278,35 @@ def differentiate_through_tiles(loss, parameters, labels):
         return loss(labels, LazyLogits(**parameters))
 
     with taking_route("tiles"):
-        return differentiate("eager", loss_of, parameters, labels)
+        return differentiate("eager", loss_of, parameters, labels=labels)
+
+
+# A compiled loop takes the scored rows in large blocks, and the remainder in small ones.
+LARGE_BLOCK = tile_sizes.CPU.rows
+SMALL_BLOCK = tile_sizes.CPU.tail_rows
+# A remainder of at least this many rows is filled up to a large block instead.
+NEARLY_LARGE_BLOCK = LARGE_BLOCK * 3 // 4
+# The batch ends partway through a block of either size.
+ROW_COUNT = 2 * LARGE_BLOCK - SMALL_BLOCK - 19
+SCORED_COUNTS = {
+    "one row": 1,
+    "a full small block": SMALL_BLOCK,
+    "a small block and one row": SMALL_BLOCK + 1,
+    "the most rows for small blocks alone": NEARLY_LARGE_BLOCK - 1,
+    "the fewest rows for a large block": NEARLY_LARGE_BLOCK,
+    "a large block and one row": LARGE_BLOCK + 1,
+    "the fewest rows for two large blocks": LARGE_BLOCK + NEARLY_LARGE_BLOCK,
+    "every row but the first": ROW_COUNT - 1,
+}
 
 
 @trains
-@pytest.mark.parametrize("scored_count", [1, 128, 129, 767, 768, 1025, 1792, 1900])
+@pytest.mark.parametrize("scored_count", SCORED_COUNTS.values(), ids=SCORED_COUNTS.keys())
 def test_any_number_of_rows_may_be_scored_anywhere_in_the_batch(scored_count):
-    """The counts lie around those at which the number or the size of the blocks changes."""
-    inputs = head_inputs(token_shape=(1901,), vocab_size=9, seed=scored_count)
+    inputs = head_inputs(token_shape=(ROW_COUNT,), vocab_size=9, seed=scored_count)
     # A compiled loop fills up its last block with the first row, so that row always holds NaN.
-    other_rows = np.random.default_rng(scored_count).permutation(np.arange(1, 1901))
-    scored = np.zeros(1901, "bool")
+    other_rows = np.random.default_rng(scored_count).permutation(np.arange(1, ROW_COUNT))
+    scored = np.zeros(ROW_COUNT, "bool")
     scored[other_rows[:scored_count]] = True
     inputs.labels[~scored] = -1
     inputs.hidden[~scored] = np.nan

@@ -13,6 +13,7 @@ import pytest
 from support import oracle
 from support.helpers import (
     BACKEND,
+    EAGER_OPTIONS,
     SEVERAL_STEPS,
     STEPS,
     array,
@@ -34,10 +35,17 @@ INPUTS, LABELS = padded_text(vocabulary=VOCAB_SIZE)
 # Padding has the weight 0. The other weights vary, which shows a metric that applies them.
 WEIGHTS = np.where(LABELS != 0, LABELS % 3 + 0.5, 0).astype("float32")
 
-in_evaluate_and_fit = pytest.mark.parametrize(
-    "run_for_logs",
-    [pytest.param(evaluate_logs, id="evaluate"), pytest.param(fit_logs, id="fit", marks=trains)],
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(evaluate_logs, id="evaluate"),
+        pytest.param(fit_logs, id="fit", marks=trains),
+    ],
 )
+def run_for_logs(request):
+    """Run a test once with `evaluate` and once with `fit`."""
+    return request.param
 
 
 def compile_model(model, metrics, **options):
@@ -64,24 +72,48 @@ print(attributes_before == dict(vars(keras.Model)))
 # Positions of weight 0. The tests of training cover the other ways to compile a step.
 
 
-@in_evaluate_and_fit
-@pytest.mark.parametrize("step_options", [STEPS[0], SEVERAL_STEPS], ids=str)
-def test_weight_zero_is_left_out_by_our_metric_and_only_within_the_step(run_for_logs, step_options):
+class WeightedRun(NamedTuple):
+    logits: np.ndarray
+    logs: dict
+    perplexity_after_the_step: np.ndarray
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(EAGER_OPTIONS, id="eager"),
+        pytest.param(SEVERAL_STEPS, id="several steps"),
+    ],
+)
+def weighted_run(request, run_for_logs):
+    """Run a model with weights, and then call a new metric of ours without any."""
+    step_options = request.param
     model = language_model()
     compile_model(model, [Perplexity(from_logits=True), "accuracy"], **step_options)
     logits = array(model(INPUTS))
-    is_correct = logits.argmax(axis=-1) == LABELS
-
     logs = run_for_logs(model, INPUTS, LABELS, sample_weight=WEIGHTS, batch_size=4)
-    perplexity_after_the_step = Perplexity(from_logits=True)(LABELS, model(INPUTS))
-
-    assert_close(logs["perplexity"], oracle.perplexity(LABELS, logits, weights=WEIGHTS != 0))
-    # Neither Keras's own metric nor a later call of ours sees the weights.
-    assert_close(logs["accuracy"], is_correct.mean())
-    assert_close(perplexity_after_the_step, oracle.perplexity(LABELS, logits))
+    later_result = Perplexity(from_logits=True)(LABELS, model(INPUTS))
+    return WeightedRun(logits=logits, logs=logs, perplexity_after_the_step=array(later_result))
 
 
-@in_evaluate_and_fit
+def test_our_metric_leaves_out_positions_of_weight_zero(weighted_run):
+    expected = oracle.perplexity(LABELS, weighted_run.logits, weights=WEIGHTS != 0)
+
+    assert_close(weighted_run.logs["perplexity"], expected)
+
+
+def test_a_metric_of_keras_still_scores_positions_of_weight_zero(weighted_run):
+    is_correct = weighted_run.logits.argmax(axis=-1) == LABELS
+
+    assert_close(weighted_run.logs["accuracy"], is_correct.mean())
+
+
+def test_the_weights_of_a_step_do_not_reach_a_later_call(weighted_run):
+    expected = oracle.perplexity(LABELS, weighted_run.logits)
+
+    assert_close(weighted_run.perplexity_after_the_step, expected)
+
+
 def test_a_subclass_that_shifts_its_arguments_gets_the_weights(run_for_logs):
     class ShiftedPerplexity(Perplexity):
         def update_state(self, y_true, y_pred, sample_weight=None):
@@ -189,7 +221,9 @@ def masked_fit(request):
     """Fit a model that masks id 0, with our metric beside one of Keras's."""
     step_options = request.param
     model = language_model(mask_zero=True)
-    keras_metric = keras.metrics.SparseCategoricalCrossentropy(name="keras_loss", from_logits=True)
+    keras_metric = keras.metrics.SparseCategoricalCrossentropy(
+        name="crossentropy", from_logits=True
+    )
     compile_model(model, [Perplexity(from_logits=True), keras_metric], **step_options)
     logits = array(model(INPUTS))
     return MaskedFit(logits=logits, logs=fit_logs(model, INPUTS, LABELS))
@@ -209,7 +243,7 @@ def test_a_metric_of_keras_sees_only_the_mask_that_keras_gives_it(masked_fit):
         is_scored = np.ones_like(is_scored)  # On JAX, Keras drops the mask.
     expected = np.log(oracle.perplexity(LABELS, masked_fit.logits, weights=is_scored))
 
-    assert_close(masked_fit.logs["keras_loss"], expected)
+    assert_close(masked_fit.logs["crossentropy"], expected)
 
 
 # State trees, which need a distinct path for each variable.
@@ -226,17 +260,39 @@ def model_with_two_metrics_of_one_name():
     return model
 
 
-def test_a_state_tree_carries_every_metric_to_another_model():
+class EvaluatedState(NamedTuple):
+    logs: dict
+    first_read: dict
+    second_read: dict
+
+
+@pytest.fixture(scope="module")
+def evaluated_state():
+    """Evaluate a model, and read the state tree of its metrics twice."""
     model = model_with_two_metrics_of_one_name()
-    twin = model_with_two_metrics_of_one_name()
     logs = evaluate_logs(model, INPUTS, LABELS, sample_weight=WEIGHTS)
+    first_read = model.get_state_tree()["metrics_variables"]
+    second_read = model.get_state_tree()["metrics_variables"]
+    return EvaluatedState(logs=logs, first_read=first_read, second_read=second_read)
+
+
+def test_a_state_tree_lists_our_metrics_by_name(evaluated_state):
+    assert evaluated_state.first_read.keys() >= {"perplexity", "bits_per_byte"}
+
+
+def test_a_second_read_of_a_state_tree_gives_the_same_paths_and_values(evaluated_state):
+    """The first read gives the variables their paths, and the second must not move them."""
+    first_tree = keras.tree.map_structure(array, evaluated_state.first_read)
+    second_tree = keras.tree.map_structure(array, evaluated_state.second_read)
+
+    np.testing.assert_equal(second_tree, first_tree)
+
+
+def test_a_state_tree_carries_every_metric_to_another_model(evaluated_state):
+    twin = model_with_two_metrics_of_one_name()
     evaluate_logs(twin, INPUTS[:1], LABELS[:1])  # This builds the metrics of the twin.
 
-    first_state = model.get_state_tree()["metrics_variables"]
-    # Reading the tree gives the variables their paths, and a second reading must not move them.
-    second_state = model.get_state_tree()["metrics_variables"]
-    twin.set_state_tree({"metrics_variables": second_state})
+    twin.set_state_tree({"metrics_variables": evaluated_state.second_read})
 
-    assert first_state.keys() >= {"perplexity", "bits_per_byte"}
     twin_logs = {name: float(value) for name, value in twin.get_metrics_result().items()}
-    assert twin_logs == pytest.approx(logs)
+    assert twin_logs == pytest.approx(evaluated_state.logs)

@@ -4,6 +4,7 @@ JAX's compiled code takes this kernel on a CPU. It finds each row's maximum in o
 adds the row's terms as integers in a second.
 """
 
+import enum
 import math
 
 import numpy as np
@@ -38,18 +39,30 @@ def compiled_losses(labels, scores, *, from_logits):
     return run("jit", losses, labels, scores)
 
 
+class Row(enum.IntEnum):
+    """The place of each kind of row in a batch of logits."""
+
+    FLAT = 0
+    FLAT_WITH_PEAK = 1
+    FLAT_WITH_HIGHER_PEAK = 2
+    RANDOM = 3
+    FAR_BELOW_ZERO = 4
+    FAR_ABOVE_ZERO = 5
+    RANDOM_WITH_PEAK = 6
+    WIDELY_SPREAD = 7
+
+
 @pytest.mark.parametrize("vocab_size", [1, 7, 8, 255, 2**16 - 1, 2**18, 2**21 + 5])
 def test_flat_peaked_and_offset_rows_are_accurate_and_never_negative(vocab_size):
-    labels, logits = batch(shape=(8,), vocabulary=vocab_size)
-    # The first three rows are flat, two lie far from zero, and the last is widely spread.
-    logits[:3] = 0
-    logits[4] -= 1e4
-    logits[5] += 1e4
-    logits[7] *= 30
-    # Three rows get a peak, beside which each other term is far below float32's precision.
-    logits[1, labels[1]] = 18
-    logits[2, labels[2]] = 27
-    logits[6, labels[6]] = 25
+    labels, logits = batch(shape=(len(Row),), vocabulary=vocab_size)
+    logits[[Row.FLAT, Row.FLAT_WITH_PEAK, Row.FLAT_WITH_HIGHER_PEAK]] = 0
+    logits[Row.FAR_BELOW_ZERO] -= 1e4
+    logits[Row.FAR_ABOVE_ZERO] += 1e4
+    logits[Row.WIDELY_SPREAD] *= 30
+    # Beside a peak at the label, each other term is far below float32's precision.
+    peaks = {Row.FLAT_WITH_PEAK: 18, Row.FLAT_WITH_HIGHER_PEAK: 27, Row.RANDOM_WITH_PEAK: 25}
+    for row, peak in peaks.items():
+        logits[row, labels[row]] = peak
 
     losses = compiled_losses(labels, logits, from_logits=True)
 

@@ -18,24 +18,42 @@ DOCUMENTED_PERPLEXITY = 14.352535
 DOCUMENTED_RTOL = 1e-6
 # A float32 loss above 16 is rounded by up to 1e-6, which `exp` turns into a relative error.
 LARGE_LOSS_RTOL = 1e-5
+# The metric normalizes each row of probabilities, so a row need not add up to 1.
+UNNORMALIZED_ROW_SUM = 3
 
 
-def test_the_documented_example_gives_its_figure_in_all_four_forms():
+def update_then_read(labels, scores):
+    metric = update("eager", Perplexity(), labels, scores)
+    return metric.result()
+
+
+def call_directly(labels, scores):
+    return Perplexity()(labels, scores)
+
+
+def call_with_padding_weights(labels, scores):
+    weights = (labels != 0).astype("float32")
+    return Perplexity()(labels, scores, sample_weight=weights)
+
+
+def call_with_mask_token_id(labels, scores):
+    return Perplexity(mask_token_id=0)(labels, scores)
+
+
+@pytest.mark.parametrize(
+    "perplexity_of",
+    [update_then_read, call_directly, call_with_padding_weights, call_with_mask_token_id],
+)
+def test_the_documented_example_gives_its_figure(perplexity_of):
     rng = np.random.RandomState(42)
+    # None of these labels is 0, so leaving out padding does not change the figure.
     labels = rng.randint(10, size=(2, 5))
     scores = rng.uniform(size=(2, 5, 10))
-    weights = (labels != 0).astype("float32")
 
-    results = [
-        update("eager", Perplexity(), labels, scores).result(),
-        Perplexity()(labels, scores, sample_weight=weights),
-        Perplexity()(labels, scores),
-        Perplexity(mask_token_id=0)(labels, scores),
-    ]
+    result = perplexity_of(labels, scores)
 
-    for result in results:
-        assert keras.ops.is_tensor(result)
-        assert_close(result, DOCUMENTED_PERPLEXITY, rtol=DOCUMENTED_RTOL)
+    assert keras.ops.is_tensor(result)
+    assert_close(result, DOCUMENTED_PERPLEXITY, rtol=DOCUMENTED_RTOL)
 
 
 @every_mode
@@ -54,12 +72,14 @@ def test_a_random_batch_matches_the_oracle(mode, rank, from_logits, share_of_zer
     labels, logits = batch(shape, vocabulary=rng.integers(2, 300), seed=rank)
     weights = rng.random(shape).astype("float32")
     weights[rng.random(shape) <= share_of_zero_weights] = 0
-    scores = logits if from_logits else 3 * softmax(logits)
-    metric = Perplexity(from_logits=from_logits, mask_token_id=1)
+    scores = logits if from_logits else UNNORMALIZED_ROW_SUM * softmax(logits)
+    masked_label = 1
+    metric = Perplexity(from_logits=from_logits, mask_token_id=masked_label)
 
     update(mode, metric, labels, scores, weights)
 
-    unmasked_weights = np.where(labels == 1, 0, weights)
+    # A masked label is not scored, whatever its weight.
+    unmasked_weights = np.where(labels == masked_label, 0, weights)
     assert_close(metric.result(), oracle.perplexity(labels, logits, unmasked_weights))
 
 
@@ -112,18 +132,32 @@ def test_tokens_other_than_the_label_may_have_a_logit_of_minus_infinity(mode):
 
 @every_mode
 @pytest.mark.parametrize("from_logits", [True, False], ids=["logits", "probabilities"])
-def test_nothing_at_an_unscored_position_has_an_effect(mode, from_logits):
-    labels, logits = batch(shape=(2, 6), vocabulary=11)
-    weights = np.float32([[1, 2, 0, 0, 0, 0], [3, 1, 1, 0, 0, 0]])
+def test_a_weight_of_zero_hides_bad_labels_and_bad_scores(mode, from_logits):
+    labels, logits = batch(shape=(6,), vocabulary=11)
+    weights = np.float32([1, 2, 0, 0, 0, 0])
     expected = oracle.perplexity(labels, logits, weights)
     scores = logits if from_logits else softmax(logits)
-    # In the first sequence, weights of 0 hide bad labels and bad scores.
-    labels[0, 2:] = [-7, 11, 2**30, 0]
-    scores[0, 2:, 0] = [np.nan, np.inf, -np.inf, -1]
-    # In the second, masked labels hide bad weights and bad scores.
-    labels[1, 3:] = [-100, 99, -100]
-    weights[1, 3:] = [1, np.nan, -1]
-    scores[1, 3:] = np.nan
+    has_weight_zero = weights == 0
+    labels[has_weight_zero] = [-7, 11, 2**30, 0]
+    scores[has_weight_zero, 0] = [np.nan, np.inf, -np.inf, -1]
+    metric = Perplexity(from_logits=from_logits)
+
+    update(mode, metric, labels, scores, weights)
+
+    assert_close(metric.result(), expected)
+
+
+@every_mode
+@pytest.mark.parametrize("from_logits", [True, False], ids=["logits", "probabilities"])
+def test_a_masked_label_hides_bad_weights_and_bad_scores(mode, from_logits):
+    labels, logits = batch(shape=(6,), vocabulary=11)
+    weights = np.float32([3, 1, 1, 0, 0, 0])
+    expected = oracle.perplexity(labels, logits, weights)
+    scores = logits if from_logits else softmax(logits)
+    masked_positions = slice(3, None)
+    labels[masked_positions] = [-100, 99, -100]
+    weights[masked_positions] = [1, np.nan, -1]
+    scores[masked_positions] = np.nan
     metric = Perplexity(from_logits=from_logits, mask_token_id=[-100, 99])
 
     update(mode, metric, labels, scores, weights)

@@ -42,6 +42,7 @@ _STEPS_BY_BACKEND = {
     "numpy": [{}],
 }
 STEPS = _STEPS_BY_BACKEND[BACKEND]
+EAGER_OPTIONS = STEPS[0]
 
 if BACKEND == "torch" and keras.__version__ == "3.12.0":
     # On PyTorch, this version of Keras refuses more than one step per execution.
