@@ -59,8 +59,12 @@ def rows() -> Iterator[WorkRow]:
     yield from measure_steps(small_model)
 
     large_model = Case(hidden_size=LARGE_HIDDEN_SIZE)
-    yield from measure_steps(large_model, masked_shares=[0.0, 0.5])
-    yield from measure_steps(large_model._replace(frozen_head=True), steps=["fit"])
+    yield from measure_steps(
+        large_model, masked_shares=[0.0, 0.5], with_plain=False, with_product=True
+    )
+    yield from measure_steps(
+        large_model._replace(frozen_head=True), steps=["fit"], with_plain=False
+    )
 
     byte_vocabulary = Case(hidden_size=64, vocab_size=256, batch_count=20)
     yield from measure_steps(byte_vocabulary)
@@ -83,11 +87,16 @@ def measure_steps(
     *,
     steps: Sequence[str] = ("evaluate", "fit"),
     masked_shares: Sequence[float] = (0.0,),
+    with_plain: bool = True,
+    with_product: bool = False,
 ) -> Iterator[WorkRow]:
-    """Race the contestants once for each step and each share of masked tokens."""
-    is_large = case.hidden_size >= LARGE_HIDDEN_SIZE
+    """Race the contestants once for each step and each share of masked tokens.
+
+    `with_plain` adds the contestant "plain" to every race. `with_product` adds "product" to the
+    race of `evaluate` with nothing masked, whose work is that one whole matmul.
+    """
     names = ["fused", "KerasHub"]
-    if not is_large:
+    if with_plain:
         names.append("plain")
     models = {name: build_model(name, case) for name in names}
 
@@ -97,7 +106,7 @@ def measure_steps(
             timers = {}
             for name, model in models.items():
                 timers[name] = step_timer(model, step, case, masked_share=masked_share)
-            if is_large and step == "evaluate" and masked_share == 0:
+            if with_product and step == "evaluate" and masked_share == 0:
                 timers["product"] = matmul_timer(case)
             # Each of these functions times itself, so the race has only to call it.
             times = race(timers, rounds=3, timer=operator.call)

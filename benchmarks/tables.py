@@ -20,7 +20,7 @@ def markdown(table: list[Cells]) -> str:
     headings = list(table[0])
     lines = [markdown_line(headings), markdown_line(["---"] * len(headings))]
     for cells in table:
-        lines.append(markdown_line(cells.values()))
+        lines.append(markdown_line(cells[heading] for heading in headings))
     return "\n".join(lines)
 
 
@@ -64,7 +64,6 @@ def update_cells(row: UpdateRow) -> Cells:
     times = row["ms"]
     ours_eager = times["ours"]
     ours_compiled = times["ours compiled"]
-    without_numba = [time for name, time in times.items() if name.endswith("no Numba")]
 
     peers = [name for name in times if not name.startswith("ours")]
     eager_peers = [name for name in peers if "compiled" not in name]
@@ -76,14 +75,16 @@ def update_cells(row: UpdateRow) -> Cells:
 
     cells = batch_cells(row)
     cells["One read"] = format_time(row["read"])
-    cells["Ours, eager / compiled"] = f"{format_time(ours_eager)} / {format_time(ours_compiled)}"
-    if without_numba:
-        cells["Without Numba"] = " / ".join(format_time(time) for time in without_numba)
+    cells["Ours, eager"] = format_time(ours_eager)
+    cells["Ours, compiled"] = format_time(ours_compiled)
+    cells["Without Numba, eager"] = format_time(times.get("ours, no Numba"))
+    cells["Without Numba, compiled"] = format_time(times.get("ours compiled, no Numba"))
     cells["Best eager peer"] = f"{format_time(times[best_eager])} {best_eager}"
     cells["Best compiled peer"] = f"{format_time(times[best_compiled])} {best_compiled_library}"
     eager_speedup = best_time / ours_eager
     compiled_speedup = best_time / ours_compiled
-    cells["Over the best peer"] = f"{eager_speedup:.1f}x / {compiled_speedup:.1f}x"
+    cells["Over the best peer, eager"] = f"{eager_speedup:.1f}x"
+    cells["Over the best peer, compiled"] = f"{compiled_speedup:.1f}x"
     return cells
 
 
@@ -142,7 +143,8 @@ def stream_cells(row: WorkRow) -> Cells:
         "Backend": row["backend"],
         "Work": row["work"],
         **keras_hub_cells(row["ms"]),
-        "MiB gained in the second half": " / ".join(format_mib(mib) for mib in growth.values()),
+        "MiB gained in the second half, ours": format_mib(growth.get("ours")),
+        "MiB gained in the second half, KerasHub": format_mib(growth.get("KerasHub")),
     }
 
 
