@@ -5,6 +5,7 @@
 The model is a table of byte pairs, so nothing is downloaded. Any other model fits in its place.
 """
 
+import itertools
 import os
 from pydoc_data.topics import topics
 
@@ -26,9 +27,10 @@ texts = [topics[name] for name in sorted(topics)]
 training_text = "".join(texts[::2])
 documents = texts[1::2]
 
-training_ids = np.frombuffer(training_text.encode(), dtype="uint8")
+training_ids = training_text.encode()
 pair_counts = np.full((VOCAB_SIZE, VOCAB_SIZE), SMOOTHING, dtype="float32")
-np.add.at(pair_counts, (training_ids[:-1], training_ids[1:]), 1)
+for previous_id, next_id in itertools.pairwise(training_ids):
+    pair_counts[previous_id, next_id] += 1
 
 
 def model(ids: torch.Tensor) -> np.ndarray:
