@@ -24,9 +24,7 @@ _BATCH_TOKENS_WITH_PREFIXES = 4 * BATCH_TOKENS
 # So a window waits only while this many batches' worth of windows are read.
 _MAX_WAIT_IN_BATCHES = 8
 
-# Rounded sizes are multiples of these.
-_MIN_STEP = 2
-_MIN_STEP_FOR_FEW_SHAPES = 16
+_MIN_STEP_FOR_FEW_SHAPES = 16  # Rounded sizes are multiples of this.
 
 
 class WindowBatch(NamedTuple):
@@ -92,6 +90,10 @@ class _Bucket:
         self.row_of_window.append(self.row_of_inputs[inputs])
         return True
 
+    def has_room_for(self, group: prefixes.Group) -> bool:
+        """A group that shares a prefix is not cut in two, as its prefix would then run twice."""
+        return not group.shared_length or self.num_rows + len(group.windows) <= self.capacity
+
     @property
     def num_rows(self) -> int:
         return len(self.row_of_inputs)
@@ -104,7 +106,7 @@ def round_up(size: int, *, few_shapes: bool) -> int:
         step = max(_MIN_STEP_FOR_FEW_SHAPES, next_power_of_two)
     else:
         # A doubling spans half of that power, so this gives four sizes: 40, 48, 56 and 64.
-        step = max(_MIN_STEP, next_power_of_two // 8)
+        step = max(1, next_power_of_two // 8)
     steps = (size + step - 1) // step
     return steps * step
 
@@ -136,11 +138,9 @@ class _Buckets:
         """Add the group's windows, and yield the batches that are full or have waited too long."""
         key = self._key_for(group)
         bucket = self._waiting.get(key)
-        if bucket is not None and group.shared_length:
-            # A group that was cut in two would have its prefix run twice.
-            if bucket.num_rows + len(group.windows) > bucket.capacity:
-                yield self._empty(bucket)
-                bucket = None
+        if bucket is not None and not bucket.has_room_for(group):
+            yield self._empty(bucket)
+            bucket = None
         for window in group.windows:
             if bucket is None or not bucket.add(window):
                 if bucket is not None:
@@ -168,7 +168,9 @@ class _Buckets:
         shapes = self._shapes
         shared_length = group.shared_length
         length = max([window.length for window in group.windows])
-        if length <= shapes.max_padded_length:
+        # A row that runs alone gains nothing from padding, unless that saves a compilation.
+        padding_helps = shapes.few_shapes or shapes.batch_size != 1
+        if padding_helps and length <= shapes.max_padded_length:
             # Only what follows a shared prefix is rounded. Few groups have prefixes of one length,
             # so it is rounded coarsely.
             few_shapes = shapes.few_shapes or shared_length > 0

@@ -119,7 +119,8 @@ class Scorer:
         return BatchFigures(tokens=batch.scored.astype("float64"), nll=nll)
 
     def _score_at_once(self, batch: WindowBatch, predictions: Array) -> np.ndarray:
-        row_indices, _ = np.indices(batch.scored.shape)
+        num_rows, _ = batch.scored.shape
+        row_indices = np.broadcast_to(np.arange(num_rows)[:, None], batch.scored.shape)
         targets = _Targets(batch.targets, batch.scored, row_indices, batch.windows)
         return self._losses(self._model, predictions, targets).astype("float64", order="C")
 

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 from support import oracle
+from support.checks import CHECK_LENGTH
 from support.corpora import IDS, V, causal, digits, evaluate
 from support.helpers import BACKEND, array, framework, language_model, only, softmax, tensor
 
@@ -55,20 +56,28 @@ def uniform_over_two_tokens(ids):
 # Figures.
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_each_token_is_scored_once_with_the_right_context(seed):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("full_last_window", [False, True], ids=["short end", "full end"])
+@pytest.mark.parametrize("head", [None, identity], ids=["whole model", "separate head"])
+@pytest.mark.parametrize(
+    "bos_options",
+    [
+        pytest.param({}, id="no BOS"),
+        pytest.param({"bos_token_id": 0, "repeat_bos": True}, id="repeated BOS"),
+        pytest.param({"bos_token_id": 5, "repeat_bos": False}, id="one BOS"),
+    ],
+)
+@pytest.mark.parametrize("batch_size", [None, 1, 3])
+def test_each_token_is_scored_once_with_the_right_context(
+    batch_size, bos_options, head, full_last_window, request
+):
+    rng = np.random.default_rng(list(request.node.name.encode()))  # Each case has its own seed.
     context_length = int(rng.integers(1, 22))
-    # The options cycle with different periods, so that the seeds mix them.
     protocol = {
         "context_length": context_length,
         "stride": int(rng.integers(1, context_length + 1)),
-        "bos_token_id": [None, 0, 5][seed % 3],
-        "repeat_bos": seed % 2,
-        "full_last_window": seed % 7 < 3,
+        "full_last_window": full_last_window,
+        **bos_options,
     }
-    head = [identity, None, None, None][seed % 4]
-    batch_size = [None, 1, 2, 3, 7][seed % 5]
     edge_lengths = [0, 1, 2, context_length, context_length + 1, context_length + 2]
     random_lengths = rng.integers(50, size=3)
     lengths = rng.permutation([*edge_lengths, *random_lengths])
@@ -238,26 +247,30 @@ def test_a_torch_module_runs_without_dropout_or_gradients_and_keeps_its_mode():
 # Cost.
 
 
-def test_documents_of_every_length_make_batches_of_few_shapes():
-    shapes = set()
+def test_documents_of_every_length_make_batches_of_few_lengths():
+    lengths = set()
 
-    def model(ids):
-        shapes.add(tuple(ids.shape))
-        return np.zeros((*ids.shape, 2), "float32")
+    class RecordLength(keras.Model):
+        def call(self, ids):
+            lengths.add(ids.shape[1])
+            return keras.ops.zeros((*ids.shape, 2))
 
+    model = RecordLength()
+    model.jit_compile = False
     documents = [np.ones(length, int) for length in range(600)]
+    # A compiler gets the powers of two from 16 to 512. Eager code gets every length up to 8,
+    # and four for each further doubling. The checks add a length of their own.
     compiles_each_shape = BACKEND in ("jax", "tensorflow")
-    max_shapes = 15 if compiles_each_shape else 57
+    max_lengths = 6 + 1 if compiles_each_shape else 8 + 4 * 6
 
     evaluate(documents, model, context_length=512)
 
-    assert len(shapes) <= max_shapes
+    assert len(lengths) <= max_lengths
 
 
 def test_a_head_gets_only_scored_positions_in_blocks(monkeypatch):
     block_size = 16
     monkeypatch.setattr("keras_perplexity.corpus.scorer._BLOCK_VALUES", block_size * V)
-    calls_that_check_the_model = 3
     rows_in_each_call = []
 
     def head(rows):
@@ -269,7 +282,9 @@ def test_a_head_gets_only_scored_positions_in_blocks(monkeypatch):
 
     report = evaluate(ids, head=head, **overlapping)
 
-    assert rows_in_each_call[calls_that_check_the_model:] == [block_size] * 8
+    rows_in_calls_that_check = (4 * CHECK_LENGTH, 2)
+    rows_after_checks = [rows for rows in rows_in_each_call if rows not in rows_in_calls_that_check]
+    assert rows_after_checks == [block_size] * 8
     assert report.nll == pytest.approx(evaluate(ids, **overlapping).nll)
 
 

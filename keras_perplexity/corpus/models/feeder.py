@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_perplexity._backends import Array
 from keras_perplexity._backends.arrays import convert_like, to_numpy
-from keras_perplexity.corpus.models.adapters.base import Call, ModelAdapter, SplitFailedError
+from keras_perplexity.corpus.models.adapters.base import Call, ModelAdapter
 from keras_perplexity.corpus.models.distances import distances, sample
 
 # Confirming the cache costs a whole window, so it is done again only for this much more length.
@@ -73,7 +73,9 @@ class Feeder:
         """Return None if the padding would change the output, or make the model fail."""
         _, length = rows.ids.shape
         is_padded = not rows.padding_mask.all()
-        if is_padded and length >= self._dependent_from:
+        # An input as short as the probe has no shorter one to be compared with.
+        is_too_short = length <= self._probe_length and self._adapter.fixed_length is None
+        if is_padded and (is_too_short or length >= self._dependent_from):
             return None
         try:
             output = self._call_afresh(rows.ids, rows.padding_mask)
@@ -111,8 +113,6 @@ class Feeder:
         self._reset_if_needed(rows.shared_length)
         try:
             output = self._adapter.run_after_prefix(self._call, rows.ids, rows.shared_length)
-        except SplitFailedError:
-            raise
         except Exception:  # If the cache is not the cause, the error comes again without it.
             self._cache_works = False
             return None
@@ -145,6 +145,8 @@ class Feeder:
 
     def _agree(self, first: np.ndarray, second: np.ndarray) -> bool:
         """Rounding can make a router pick other experts at a few positions, hence the median."""
+        if first.shape != second.shape:
+            return False
         return bool(np.median(distances(first, second)) <= self._rounding)
 
     def _call_afresh(self, ids: np.ndarray, padding_mask: np.ndarray) -> Array:
@@ -154,8 +156,6 @@ class Feeder:
             self._longest_since_reset = length
         try:
             return self._call(ids, padding_mask)
-        except SplitFailedError:
-            raise
         except Exception as error:
             if not self._fails_on_length(length, error):
                 raise
@@ -165,7 +165,7 @@ class Feeder:
             ) from error
 
     def _reset_if_needed(self, length: int) -> None:
-        """Dynamic NTK scaling keeps the frequencies of its longest input until it gets a short one."""
+        """Dynamic NTK scaling keeps the frequencies of a long input until it gets a short one."""
         if length < self._longest_since_reset:
             self._call(self._probe_ids, np.ones(self._probe_ids.shape, "bool"))
             self._longest_since_reset = 0

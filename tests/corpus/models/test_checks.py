@@ -10,6 +10,8 @@ from support.corpora import IDS, V, causal, evaluate, lookup_model
 from support.helpers import array, language_model, only, softmax
 from support.tiny_keras import functional, sequential
 
+from keras_perplexity import evaluate_corpus
+
 
 @pytest.fixture(autouse=True)
 def _seed_keras():
@@ -133,6 +135,13 @@ def test_a_model_with_two_outputs_is_refused():
         score(model)
 
 
+def test_an_rnn_without_return_sequences_is_refused_with_the_cause():
+    model = sequential(layers.GRU(units=4))
+
+    with pytest.raises(ValueError, match="return_sequences=True"):
+        score(model)
+
+
 def test_a_model_that_returns_nan_is_refused():
     def to_nan(hidden):
         return layers.Lambda(keras.ops.copy)(hidden) * np.nan
@@ -148,7 +157,8 @@ def test_a_later_nan_names_its_document_and_keeps_the_batches_before():
     broken_id = 39
     table = np.zeros((40, 40))
     table[broken_id] = np.nan
-    documents = [[1, 2, 3]] * 81
+    # The documents differ, as equal ones would share a row.
+    documents = [[1 + index % 9, 1 + index // 9, 3] for index in range(81)]
     documents[57] = [1, broken_id, 2]
 
     with pytest.raises(ValueError, match=r"Document 57: .* NaN") as caught:
@@ -177,3 +187,25 @@ def test_a_context_past_the_fixed_length_of_a_keras_model_is_refused():
 
     with pytest.raises(ValueError, match="input has length 4"):
         score(model)
+
+
+def test_a_function_needs_a_context_length():
+    with pytest.raises(ValueError, match="Pass `context_length`"):
+        evaluate_corpus(causal, IDS)
+
+
+@only("jax")
+@pytest.mark.needs("transformers")
+def test_a_transformers_model_on_another_backend_is_refused_with_the_setting():
+    import transformers
+
+    class Model:
+        """Only the configuration is real, as the model itself would import torch."""
+
+        config = transformers.GPT2Config()
+
+        def __call__(self, ids):
+            raise AssertionError("It must not be called.")
+
+    with pytest.raises(ValueError, match="KERAS_BACKEND=torch"):
+        score(Model())

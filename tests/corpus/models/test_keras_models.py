@@ -10,7 +10,7 @@ import pytest
 from keras import layers
 from support import oracle
 from support.corpora import IDS, V, evaluate
-from support.helpers import BACKEND, array, only, trains
+from support.helpers import BACKEND, array, framework, only, trains
 from support.tiny_keras import sequential
 
 from keras_perplexity import FusedHead
@@ -156,3 +156,125 @@ def test_the_compiled_calls_do_not_keep_the_model_alive(history):
     gc.collect()
 
     assert history.model_reference() is None
+
+
+# The model's own figure, whatever its layers do.
+
+
+def test_a_model_that_ends_in_a_matmul_with_an_array_runs_whole():
+    vocab_size = 600
+    ids = keras.Input((None,), dtype="int32")
+    table = layers.Embedding(vocab_size, output_dim=8)
+    logits = keras.ops.matmul(table(ids), keras.ops.transpose(table.embeddings))
+    model = keras.Model(ids, logits)
+
+    report = evaluate(IDS, model, context_length=8)
+
+    assert report.nll == pytest.approx(oracle_nll(model, IDS))
+
+
+def large_logits(dtype, finish):
+    """Return a model that is worth splitting, and whose logits 16 bits round visibly."""
+    vocab_size = 600
+    keras.utils.set_random_seed(0)
+    ids = keras.Input((None,), dtype="int32")
+    large = keras.initializers.RandomNormal(stddev=30.0)
+    hidden = layers.Embedding(vocab_size, 8, embeddings_initializer=large, dtype=dtype)(ids)
+    model = keras.Model(ids, finish(layers.Dense(vocab_size, dtype=dtype)(hidden)))
+    model.jit_compile = False  # XLA may skip a rounding, which the direct call would not.
+    return model
+
+
+@pytest.mark.parametrize(
+    ("dtype", "finish"),
+    [
+        pytest.param("mixed_bfloat16", layers.Identity(dtype="float32"), id="widened"),
+        pytest.param("bfloat16", lambda x: keras.ops.tanh(x / 8.0) * 8.0, id="capped"),
+        pytest.param("float32", layers.Identity(dtype="bfloat16"), id="narrowed"),
+    ],
+)
+@trains
+def test_a_split_model_keeps_its_rounding_to_16_bits(dtype, finish):
+    model = large_logits(dtype, finish)
+
+    report = evaluate(IDS, model, context_length=len(IDS) - 1)
+
+    assert report.nll == pytest.approx(oracle_nll(model, IDS))
+
+
+@only("torch")
+def test_what_a_torch_hook_does_to_the_logits_is_kept():
+    model = sequential(vocab_size=600)
+    model.layers[-1].register_forward_hook(lambda module, args, output: output * 50)
+
+    report = evaluate(IDS, model, context_length=8)
+
+    assert report.nll == pytest.approx(oracle_nll(model, IDS))
+
+
+class OwnPositions(layers.Layer):
+    """A table of positions, of which the package knows nothing."""
+
+    def __init__(self, positions):
+        super().__init__()
+        self.table = self.add_weight(shape=(positions, 8), initializer="random_normal")
+
+    def call(self, hidden):
+        positions = keras.ops.arange(keras.ops.shape(hidden)[1])
+        if BACKEND == "tensorflow":  # Keras's `take` would wrap the index round by itself.
+            return hidden + framework.gather(self.table, positions)
+        return hidden + keras.ops.take(self.table, positions, axis=0)
+
+
+def model_with_own_positions(positions):
+    model = sequential(OwnPositions(positions))
+    model.jit_compile = BACKEND != "torch"
+    return model
+
+
+def in_own_xla_function(model):
+    return framework.function(lambda ids: model(ids), jit_compile=True)
+
+
+@trains
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        pytest.param(lambda model: model, id="directly"),
+        pytest.param(in_own_xla_function, marks=only("tensorflow")),
+    ],
+)
+def test_a_window_past_a_models_own_positions_is_refused(wrap):
+    model = wrap(model_with_own_positions(16))
+
+    with pytest.raises(ValueError, match="positions"):
+        evaluate(np.arange(33) % V, model, context_length=32)
+
+
+@trains
+@pytest.mark.cpu
+def test_padding_past_a_models_own_positions_does_no_harm():
+    model = model_with_own_positions(17)
+    ids = np.arange(18) % V
+
+    report = evaluate(ids, model, context_length=32)
+
+    assert report.nll == pytest.approx(oracle_nll(model, ids))
+
+
+class ScaleByLength(layers.Layer):
+    def call(self, hidden):
+        return hidden * keras.ops.cast(keras.ops.shape(hidden)[1], "float32")
+
+
+@pytest.mark.parametrize("passed", ["directly", "inside a function"])
+def test_a_model_that_looks_at_its_length_is_not_padded(passed):
+    model = sequential(ScaleByLength())
+    documents = [np.arange(length) % V for length in (10, 12, 4)]
+
+    given = model if passed == "directly" else lambda ids: model(ids)
+    report = evaluate(documents, given, context_length=16)
+
+    expected = [oracle_nll(model, ids) for ids in documents]
+    assert [document.nll for document in report.documents] == pytest.approx(expected)

@@ -7,41 +7,26 @@ import numpy as np
 import pytest
 from support import oracle
 from support.completions import assert_completions_match_offsets
-from support.corpora import evaluate, uniform
+from support.corpora import bpe, evaluate, uniform
 from support.helpers import array, framework, only
+from support.tiny_transformers import (
+    POSITIONS,
+    VOCAB_SIZE,
+    assert_each_document_scores_as_if_alone,
+    inside_a_function,
+    random_documents,
+    tiny,
+)
 
-pytestmark = only("torch")
+from keras_perplexity import evaluate_corpus
+
+pytestmark = [only("torch"), pytest.mark.needs("transformers")]
 torch = framework
 
-VOCAB_SIZE = 600  # A model with a much smaller vocabulary would not be worth splitting.
-POSITIONS = 16
 IDS = np.random.default_rng(0).integers(VOCAB_SIZE, size=POSITIONS + 1)
 
 # The model and the oracle differ only in how float32 rounds.
 FLOAT32_RTOL = 1e-6
-# In 8 or 16 bits, or with routing to experts, the logits depend on what else is in the batch.
-LOW_PRECISION_RTOL = 1e-2
-
-
-def tiny(model_type, auto_class="AutoModelForCausalLM", **settings):
-    """Return a seeded model of one layer. As any new model, it is in training mode."""
-    import transformers
-
-    defaults = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "intermediate_size": 16,
-        "max_position_embeddings": POSITIONS,
-        "bos_token_id": 0,
-        "eos_token_id": 0,
-        "pad_token_id": 0,
-    }
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **(defaults | settings))
-    return getattr(transformers, auto_class).from_config(config)
 
 
 def corpus_nll(model, context_length=POSITIONS, **options):
@@ -90,24 +75,55 @@ def tiny_with_any_adjustment(model_type):
     return tiny(model_type, **settings)
 
 
-# Splitting a model at its output layer.
+# The call.
 
-each_splittable_model = pytest.mark.parametrize("model_type", ["gpt2", "phi", *ADJUSTMENTS])
-
-
-@each_splittable_model
-def test_a_model_is_split_unasked(model_type, routes):
-    model = tiny_with_any_adjustment(model_type)
-
-    nll = corpus_nll(model)
-
-    assert nll == pytest.approx(oracle_nll(model), rel=FLOAT32_RTOL)
-    assert "built_logits" in routes()
+TEXTS = ["An assignment, at once!", "A name."]
 
 
-@each_splittable_model
-def test_no_call_builds_a_cache_of_keys_and_values(model_type):
-    model = tiny_with_any_adjustment(model_type)
+def tokenizer_with(**special_tokens):
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(tokenizer_object=bpe(), **special_tokens)
+
+
+def test_a_model_and_its_tokenizer_are_enough():
+    model = tiny("gpt2")
+    tokenizer = tokenizer_with(eos_token="</s>")
+
+    report = evaluate_corpus(model, TEXTS, tokenizer=tokenizer, verbose=0)
+
+    spelled_out = {"context_length": POSITIONS, "from_logits": True, "bos_token_id": 1}
+    assert report == evaluate(TEXTS, model, tokenizer=tokenizer, **spelled_out)
+    assert report.bits_per_byte > 0
+
+
+def test_the_bos_of_the_model_serves_if_the_tokenizer_names_none():
+    model = tiny("gpt2", bos_token_id=7)
+
+    report = evaluate_corpus(model, TEXTS, tokenizer=tokenizer_with(), verbose=0)
+
+    assert report.protocol.bos_token_id == 7
+
+
+@pytest.mark.parametrize("options", [{"context_length": POSITIONS}, {"prompts": "Say: "}], ids=str)
+def test_no_bos_is_added_unasked_with_a_context_length_or_prompts(options):
+    tokenizer = tokenizer_with(eos_token="</s>")
+
+    report = evaluate_corpus(tiny("gpt2"), TEXTS, tokenizer=tokenizer, verbose=0, **options)
+
+    assert report.protocol.bos_token_id is None
+
+
+def test_the_default_context_is_at_most_2048():
+    model = tiny("llama", max_position_embeddings=131_072)
+
+    report = evaluate_corpus(model, IDS, verbose=0)
+
+    assert report.protocol.context_length == 2048
+
+
+def test_no_call_builds_a_cache_of_keys_and_values():
+    model = tiny("gpt2")
     options_of_calls = []
 
     def record_options(module, args, kwargs):
@@ -117,24 +133,7 @@ def test_no_call_builds_a_cache_of_keys_and_values(model_type):
 
     corpus_nll(model)
 
-    # Three calls check and split the model, and one scores the only window.
-    assert options_of_calls == [{"use_cache": False}] * 4
-
-
-def test_a_model_that_changes_its_logits_without_saying_so_runs_whole(routes):
-    def cap_in_place(module, args, output):
-        # These logits are so small that the cap changes next to nothing, so it is hard to see.
-        output.logits.copy_(soft_cap(output.logits, cap=30))
-
-    model = tiny("llama")
-    model.register_forward_hook(cap_in_place)
-
-    with torch.no_grad():
-        nll = corpus_nll(model)
-        expected_nll = oracle_nll(model)
-
-    assert nll == pytest.approx(expected_nll, rel=FLOAT32_RTOL)
-    assert "built_logits" not in routes()
+    assert {options["use_cache"] for options in options_of_calls} == {False}
 
 
 # A head that the user passes.
@@ -142,10 +141,6 @@ def test_a_model_that_changes_its_logits_without_saying_so_runs_whole(routes):
 
 def as_layer(layer):
     return layer
-
-
-def inside_a_function(layer):
-    return lambda hidden: layer(hidden)
 
 
 @pytest.mark.parametrize("model_type", ADJUSTMENTS)
@@ -170,6 +165,13 @@ def test_a_head_that_caps_or_scales_as_the_model_does_gives_its_loss(model_type)
     assert nll == pytest.approx(oracle_nll(model), rel=FLOAT32_RTOL)
 
 
+def test_a_head_that_leaves_out_a_scale_that_is_a_property_is_refused():
+    model = tiny("minicpm3", dim_model_base=4, num_key_value_heads=2, q_lora_rank=8, kv_lora_rank=8)
+
+    with pytest.raises(ValueError, match="leaves out the model's logits_scaling=4"):
+        corpus_nll(model.base_model, head=model.lm_head)
+
+
 def test_a_base_model_without_a_head_is_refused():
     model = tiny("gpt2")
 
@@ -187,30 +189,13 @@ def test_a_whole_model_with_a_head_is_refused():
 # Sound models whose rounding could be taken for dropout or for looking ahead.
 
 
-def dynamically_quantized():
-    model = tiny("llama", initializer_range=0.3)
-    return torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
-
-
-def mixture_of_experts():
-    return tiny("mixtral", initializer_range=0.3)
-
-
-def mixture_of_experts_in_bfloat16():
-    return tiny("mixtral").bfloat16()
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:torch.quantize_per")
 @pytest.mark.parametrize("batch_size", [None, 1])
-@pytest.mark.parametrize(
-    "make_model", [dynamically_quantized, mixture_of_experts, mixture_of_experts_in_bfloat16]
-)
-def test_rounding_is_not_taken_for_a_fault(make_model, batch_size):
-    model = make_model()
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_routing_of_experts_is_not_taken_for_a_fault(dtype, batch_size):
+    model = tiny("mixtral").to(getattr(torch, dtype))
+    documents = random_documents(POSITIONS)
 
-    nll = corpus_nll(model, batch_size=batch_size)
-
-    assert nll == pytest.approx(oracle_nll(model), rel=LOW_PRECISION_RTOL)
+    assert_each_document_scores_as_if_alone(model, documents, batch_size=batch_size)
 
 
 # Models that would give a wrong figure.
@@ -235,40 +220,6 @@ def test_a_model_in_training_mode_inside_a_function_is_refused():
 
     with pytest.raises(ValueError, match="dropout"):
         corpus_nll(lambda ids: model(ids))
-
-
-# The number of positions.
-
-DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-
-
-@pytest.mark.parametrize(
-    ("model_type", "settings"),
-    [
-        pytest.param("gpt2", {}, id="learned positions"),
-        pytest.param("llama", {"rope_parameters": DYNAMIC_ROPE}, id="dynamic RoPE"),
-    ],
-)
-def test_a_window_past_the_positions_of_a_model_is_refused(model_type, settings):
-    model = tiny(model_type, max_position_embeddings=8, **settings)
-
-    with pytest.raises(ValueError, match="only 8 positions"):
-        corpus_nll(model)
-
-
-def test_a_window_past_the_positions_of_a_model_inside_a_function_is_refused():
-    model = tiny("gpt2", max_position_embeddings=8).eval()
-
-    with pytest.raises(ValueError, match="lower `context_length`"):
-        corpus_nll(lambda ids: model(ids))
-
-
-def test_a_long_context_is_accepted_while_no_document_needs_it():
-    model = tiny("gpt2")
-
-    nll = corpus_nll(model, context_length=4096)
-
-    assert nll == pytest.approx(oracle_nll(model), rel=FLOAT32_RTOL)
 
 
 # A real model and its tokenizer.

@@ -29,8 +29,11 @@ class SplitModel(NamedTuple):
     head: Head
 
 
-class SplitFailedError(Exception):
-    """In this call, the model did something after its output layer that the head does not do."""
+class SplitFailedError(BaseException):
+    """In this call, the model did something after its output layer that the head does not do.
+
+    It is raised inside the model, whose own handlers must not catch it. So it is no `Exception`.
+    """
 
 
 class PrefixRunner(Protocol):

@@ -23,7 +23,7 @@ class SplitCalls(NamedTuple):
 
 
 class _Signature(NamedTuple):
-    """All that a compiled call has built in. The values of variables are not, so they may change."""
+    """All that a compiled call has built in. The values of variables are not among that."""
 
     variable_ids: list[int]
     layer_settings: list[dict[str, Any]]

@@ -112,8 +112,8 @@ class KerasAdapter(ModelAdapter):
         if name in ("padding_mask", "attention_mask"):
             return padding_mask
         if name == "position_ids":
-            _, positions = np.indices(ids.shape)
-            return positions
+            rows, length = ids.shape
+            return np.tile(np.arange(length), (rows, 1))
         if name in ("segment_ids", "vision_mask", "audio_mask"):
             return np.zeros_like(ids)
         if name in _OTHER_MEDIA:

@@ -80,7 +80,8 @@ class TransformersAdapter(ModelAdapter):
             return None
         try:
             first = transformers_split.record(layer, functools.partial(self._forward, ids))
-        except Exception:  # The whole model has run on these ids, so it is the split that fails.
+        except (SplitFailedError, Exception):
+            # The whole model has run on these ids, so whatever fails is due to the split.
             return None
 
         def body(ids: np.ndarray, padding_mask: np.ndarray, **options: Any) -> Array:
@@ -93,7 +94,7 @@ class TransformersAdapter(ModelAdapter):
         return SplitModel(body, transformers_split.make_head(layer, first.recipe))
 
     def _forward(self, ids: np.ndarray, **options: Any) -> Any:
-        """A causal model needs no attention mask for padding on the right, and is slower with one."""
+        """A causal model needs no attention mask for padding on the right."""
         if self._takes_use_cache:
             options.setdefault("use_cache", False)
         return self.model(runtime.to_model_input(ids, self.model), **options)

@@ -50,8 +50,6 @@ class _StandIn(torch.Tensor):
     """A tensor of the logits' shape and dtype, on the meta device, which has no values."""
 
     recording: Recording
-    refusals: list[Callable[..., Any]]
-    """What was refused in this call of the model. The model might catch the error itself."""
 
     @classmethod
     def __torch_function__(
@@ -66,7 +64,6 @@ class _StandIn(torch.Tensor):
             is_elementwise = function.__name__.strip("_") in _ELEMENTWISE
             are_constants = all(isinstance(x, _CONSTANT_TYPES) for x in constants)
             if kwargs or not is_elementwise or not are_constants:
-                logits.refusals.append(function)
                 raise SplitFailedError
             return logits._after(Step(function, tuple(constants)))
 
@@ -77,7 +74,6 @@ class _StandIn(torch.Tensor):
             return self
         if result is not self:  # Otherwise the operation was in place.
             result = result.as_subclass(_StandIn)
-            result.refusals = self.refusals
         recipe = self.recording.recipe
         recipe = recipe._replace(steps=(*recipe.steps, step))
         result.recording = self.recording._replace(recipe=recipe)
@@ -87,7 +83,7 @@ class _StandIn(torch.Tensor):
 def plain_output_layer(model: Any) -> torch.nn.Linear | None:
     """Return the output layer, if it is a plain matmul with a weight that is at hand."""
     layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    if type(layer) is not torch.nn.Linear:
+    if layer is None or type(layer) is not torch.nn.Linear:
         return None
     is_wrapped = "forward" in vars(layer)  # accelerate does this to a layer that it offloads.
     is_plain_weight = type(layer.weight) is torch.nn.Parameter and not layer.weight.is_meta
@@ -100,7 +96,6 @@ def record(layer: torch.nn.Linear, run_model: Callable[[], Any]) -> Recording:
     Raises:
         SplitFailedError: If it uses the stand-in otherwise, or returns other logits.
     """
-    refusals: list[Callable[..., Any]] = []
 
     def forward(hidden: torch.Tensor) -> _StandIn:
         # Under autocast, the matmul has another dtype than its operands.
@@ -111,7 +106,6 @@ def record(layer: torch.nn.Linear, run_model: Callable[[], Any]) -> Recording:
         shape = (*hidden.shape[:-1], len(layer.weight))
         stand_in = torch.empty(shape, dtype=dtype, device="meta").as_subclass(_StandIn)
         stand_in.recording = Recording(hidden, Recipe(dtype, steps=()))
-        stand_in.refusals = refusals
         return stand_in
 
     # Hooks on the layer run around its `forward`, so they too meet the stand-in.
@@ -121,7 +115,7 @@ def record(layer: torch.nn.Linear, run_model: Callable[[], Any]) -> Recording:
     finally:
         del layer.forward
     logits = output.get("logits") if isinstance(output, Mapping) else output
-    if refusals or not isinstance(logits, _StandIn):
+    if not isinstance(logits, _StandIn):
         raise SplitFailedError
     return logits.recording
 
