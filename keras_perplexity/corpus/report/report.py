@@ -128,7 +128,8 @@ class Report(Figures):
         high = mean + margin
 
         if of == "perplexity":
-            return exp(low), exp(high)
+            # No loss is negative, so no perplexity lies below 1.
+            return exp(max(low, 0.0)), exp(high)
         if of == "kl_divergence":
             return max(low, 0.0), high
         return max(low, 0.0), min(high, 1.0)
@@ -213,8 +214,9 @@ def _kept_tokens_by_document(columns: Columns, name: str) -> list[np.ndarray] | 
     if name not in columns:
         return [None] * document_count(columns)
     document_ends = np.cumsum(sum_by_document(columns, "tokens"))
-    # The parts are views of a copy, so that writing to one cannot change the report.
-    values = columns[name].copy()
+    # A copy would double the memory. The parts are read-only views, so the report cannot change.
+    values = columns[name].view()
+    values.flags.writeable = False
     return np.split(values, document_ends[:-1])
 
 

@@ -133,6 +133,20 @@ def test_the_t_quantile_matches_printed_tables(level, degrees_of_freedom, tabula
     assert quantile == pytest.approx(tabulated, abs=FOUR_TABULATED_DECIMALS)
 
 
+def test_the_interval_of_a_perplexity_does_not_start_below_one():
+    report = score(["a", "b"])
+    first_loss, second_loss = (document.nll for document in report.documents)
+    standard_error = abs(first_loss - second_loss) / 2
+    margin = t_quantile(0.99, 1) * standard_error
+    mean_loss = (first_loss + second_loss) / 2
+    assert mean_loss - margin < 0
+
+    low, high = report.interval(0.99)
+
+    assert low == 1
+    assert high == pytest.approx(math.exp(mean_loss + margin))
+
+
 def test_a_level_in_percent_is_refused():
     report = score()
 
