@@ -124,7 +124,7 @@ def evaluate_corpus(
                 progress.advance(figures, windows=len(batch.windows), expected_windows=expected)
         report = _final_report(ledger)
     except BaseException as error:
-        attach_partial_report(error, ledger)
+        attach_partial_report(error, ledger, reader if ledger else None)
         raise
     progress.finish()
     return report

@@ -1,12 +1,12 @@
 """Adds up the figures of a run into the columns of a report.
 
-Batches bring windows out of order. So a document stays open until its windows, and those of all
-earlier documents, are scored. It is then entered into the columns, and counts as done. At any
-moment, also after an interruption, the ledger can report the documents that are done.
+Batches bring windows out of order. So a scored window waits until all earlier ones are scored too,
+and is then entered into the columns. A document counts as done once all its windows are entered,
+and so are those of the other documents in its item: the packed row or batch that it came in. Also
+after an interruption, the ledger can report the documents that are done.
 """
 
 import array
-import collections
 import dataclasses
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from keras_perplexity.corpus.report.columns import Columns, dtype_of
 from keras_perplexity.corpus.report.protocol import Protocol
 from keras_perplexity.corpus.report.report import Report
 from keras_perplexity.corpus.scorer import BatchFigures
+from keras_perplexity.corpus.text.corpora import MID_ITEM
+from keras_perplexity.corpus.text.reader import ITEMS_DONE
 from keras_perplexity.corpus.windows import Window
 
 # Every quantity is summed for each window. Only these are also summed for each position.
@@ -30,7 +32,7 @@ class _ScoredWindow(NamedTuple):
     """What is left of a window once it is scored."""
 
     batch_sums: dict[str, list[float]]
-    """For each quantity, its sum over each row of the window's batch."""
+    """For each `window_*` column, the sum over each row of the window's batch."""
     row: int
     kept_tokens: Columns | None
 
@@ -41,9 +43,12 @@ class _OpenDocument:
 
     facts: dict[str, int]
     window_count: int
-    scored_windows: dict[int, _ScoredWindow]
-    """The keys are the windows' numbers."""
+    items_done: int
+    """How many of the user's items are done when this document is, or `MID_ITEM`."""
+    waiting_windows: dict[int, _ScoredWindow]
+    """Those that are scored but not yet entered. The keys are the windows' numbers."""
     position_sums: _PositionSums
+    windows_entered: int = 0
 
 
 class _Checkpoint(NamedTuple):
@@ -54,16 +59,21 @@ class _Checkpoint(NamedTuple):
     """
 
     documents: int
-    windows: int
+    items: int
     column_lengths: dict[str, int]
     position_sums: _PositionSums
 
 
 class _GrowingColumns(dict[str, array.array]):
-    """Columns that start empty when first used, and take only 8 bytes for each value."""
+    """Columns that start empty when first used, and take at most 8 bytes for each value."""
 
     def __missing__(self, name: str) -> array.array:
-        type_code = "d" if dtype_of(name) == "float64" else "q"
+        if name == "token_id":
+            type_code = "i"  # Ids fit in 32 bits. Only the report widens them.
+        elif name.startswith("window_") or dtype_of(name) == "float64":
+            type_code = "d"  # The sums of windows are floats even where they count.
+        else:
+            type_code = "q"
         self[name] = array.array(type_code)
         return self[name]
 
@@ -80,10 +90,9 @@ class Ledger:
         self._keep_tokens = keep_tokens
         self._open_documents: dict[int, _OpenDocument] = {}
         self._columns = _GrowingColumns()
-        self._window_sums: dict[str, array.array] = collections.defaultdict(
-            lambda: array.array("d")
-        )
-        self._done = _Checkpoint(documents=0, windows=0, column_lengths={}, position_sums={})
+        self._position_sums: _PositionSums = {}
+        self._documents_entered = 0
+        self._done = _Checkpoint(documents=0, items=0, column_lengths={}, position_sums={})
         self.documents_read = 0
         self.windows_read = 0
 
@@ -91,9 +100,22 @@ class Ledger:
     def documents_done(self) -> int:
         return self._done.documents
 
+    @property
+    def items_done(self) -> int:
+        """How many items of the user's container those documents came in."""
+        return self._done.items
+
     def open_document(self, facts: dict[str, int], window_count: int) -> None:
-        """Expect the next document. Its `facts` become its row of the `document_*` columns."""
-        document = _OpenDocument(facts, window_count, scored_windows={}, position_sums={})
+        """Expect the next document.
+
+        Its `facts` become its row of the `document_*` columns, except for `ITEMS_DONE`. Without
+        that one, the document is an item of its own.
+        """
+        facts = facts.copy()
+        items_done = facts.pop(ITEMS_DONE, self.documents_read + 1)
+        document = _OpenDocument(
+            facts, window_count, items_done, waiting_windows={}, position_sums={}
+        )
         self._open_documents[self.documents_read] = document
         self.documents_read += 1
         self.windows_read += window_count
@@ -103,7 +125,7 @@ class Ledger:
         batch_sums = {}
         summed_by_position = {}
         for quantity, values in figures.by_quantity().items():
-            batch_sums[quantity] = values.sum(axis=1).tolist()
+            batch_sums[f"window_{quantity}"] = values.sum(axis=1).tolist()
             if quantity in _SUMMED_BY_POSITION:
                 summed_by_position[quantity] = values
 
@@ -112,65 +134,91 @@ class Ledger:
             kept_tokens = None
             if self._keep_tokens:
                 kept_tokens = _token_columns(window, figures, row)
-            document.scored_windows[window.number] = _ScoredWindow(batch_sums, row, kept_tokens)
+            document.waiting_windows[window.number] = _ScoredWindow(batch_sums, row, kept_tokens)
             for quantity, values in summed_by_position.items():
                 _add_by_position(document.position_sums, quantity, values[row, : window.length])
         self.close_finished_documents()
 
     def close_finished_documents(self) -> None:
-        """Enter the open documents in order, up to the first that still lacks a window."""
-        index = self._done.documents
-        windows = self._done.windows
-        position_sums = {name: sums.copy() for name, sums in self._done.position_sums.items()}
+        """Enter the open documents in order, up to the first window that is not yet scored."""
+        finished = self._take_finished_documents()
+        # A checkpoint copies the sums by position, so only the last possible one is made.
+        last_to_end_an_item = None
+        for document in finished:
+            if document.items_done != MID_ITEM:
+                last_to_end_an_item = document
 
-        while index in self._open_documents:
-            document = self._open_documents[index]
-            if len(document.scored_windows) < document.window_count:
-                break
-            del self._open_documents[index]
-            self._enter(index, document)
-            for quantity, sums in document.position_sums.items():
-                _add_by_position(position_sums, quantity, sums)
-            windows += document.window_count
-            index += 1
+        for document in finished:
+            self._enter_windows(document)
+            self._enter_document(document)
+            if document is last_to_end_an_item:
+                self._done = self._checkpoint(document.items_done)
 
-        self._done = _Checkpoint(
-            documents=index,
-            windows=windows,
-            column_lengths={name: len(column) for name, column in self._columns.items()},
-            position_sums=position_sums,
-        )
+        # A long document is entered as it goes, since a waiting window takes far more memory.
+        unfinished = self._open_documents.get(self._documents_entered)
+        if unfinished is not None:
+            self._enter_windows(unfinished)
 
     def report(self) -> Report | None:
-        """Return the report of the documents that are done, or None if they have no window."""
+        """Return the report of the documents that are done, or None if they have no window.
+
+        This ends the run. The report shares the columns' memory, which then cannot grow.
+        """
         done = self._done
-        if done.windows == 0:
+        if "window_document" not in done.column_lengths:
             return None
 
         columns = {}
         for name, length in done.column_lengths.items():
-            columns[name] = np.array(self._columns[name])[:length]
-        for quantity, sums in self._window_sums.items():
-            dtype = dtype_of(quantity)
-            columns[f"window_{quantity}"] = np.array(sums)[: done.windows].astype(dtype)
-            if quantity in done.position_sums:
-                reached = done.position_sums[quantity]
-                unreached = self._protocol.context_length - len(reached)
-                columns[f"position_{quantity}"] = np.pad(reached, (0, unreached)).astype(dtype)
+            values = np.asarray(self._columns[name])[:length]
+            columns[name] = values.astype(dtype_of(name), copy=False)
+        for quantity, reached in done.position_sums.items():
+            unreached = self._protocol.context_length - len(reached)
+            sums = np.pad(reached, (0, unreached))
+            columns[f"position_{quantity}"] = sums.astype(dtype_of(quantity))
         return Report(self._protocol, columns)
 
-    def _enter(self, index: int, document: _OpenDocument) -> None:
-        """Append the rows of a document, of its windows and of any kept tokens."""
-        for fact, value in document.facts.items():
-            self._columns[f"document_{fact}"].append(value)
-        for number in range(document.window_count):
-            window = document.scored_windows[number]
-            self._columns["window_document"].append(index)
-            for quantity, row_sums in window.batch_sums.items():
-                self._window_sums[quantity].append(row_sums[window.row])
+    def _take_finished_documents(self) -> list[_OpenDocument]:
+        """Remove and return the open documents before the first that still lacks a window."""
+        finished = []
+        index = self._documents_entered
+        while index in self._open_documents:
+            document = self._open_documents[index]
+            windows_scored = document.windows_entered + len(document.waiting_windows)
+            if windows_scored < document.window_count:
+                break
+            finished.append(self._open_documents.pop(index))
+            index += 1
+        return finished
+
+    def _enter_windows(self, document: _OpenDocument) -> None:
+        """Append the rows of the next document's windows and kept tokens, as far as they go."""
+        while document.windows_entered in document.waiting_windows:
+            window = document.waiting_windows.pop(document.windows_entered)
+            self._columns["window_document"].append(self._documents_entered)
+            for name, row_sums in window.batch_sums.items():
+                self._columns[name].append(row_sums[window.row])
             if window.kept_tokens is not None:
                 for name, values in window.kept_tokens.items():
-                    self._columns[name].extend(values.tolist())
+                    column = self._columns[name]
+                    column.frombytes(values.astype(column.typecode, copy=False).tobytes())
+            document.windows_entered += 1
+
+    def _enter_document(self, document: _OpenDocument) -> None:
+        """Append the row of the next document, whose windows are all entered."""
+        for fact, value in document.facts.items():
+            self._columns[f"document_{fact}"].append(value)
+        for quantity, sums in document.position_sums.items():
+            _add_by_position(self._position_sums, quantity, sums)
+        self._documents_entered += 1
+
+    def _checkpoint(self, items_done: int) -> _Checkpoint:
+        return _Checkpoint(
+            documents=self._documents_entered,
+            items=items_done,
+            column_lengths={name: len(column) for name, column in self._columns.items()},
+            position_sums={name: sums.copy() for name, sums in self._position_sums.items()},
+        )
 
 
 def _token_columns(window: Window, figures: BatchFigures, row: int) -> Columns:
