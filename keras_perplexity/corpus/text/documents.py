@@ -57,10 +57,14 @@ def read(row: Any, *, bytes_are_text: bool) -> list[Document]:
 
 def read_ids(given: Any) -> Ids:
     """Read the ids of one document, as a tokenizer gives them. A mask removes padding."""
-    parts = _read_packed_ids(given)
-    if len(parts) > 1:
-        raise ValueError(f"Expected the ids of one text, but they are packed from {len(parts)}.")
-    return parts[0]
+    ids, *further_parts = _read_packed_ids(given)
+    leaves_out_tokens = ids.labelled is not None and not ids.labelled.all()
+    if further_parts or leaves_out_tokens:
+        raise ValueError(
+            "The tokenizer packs several documents, or marks tokens that are not to be scored. "
+            "Pass what it returns as the documents, in place of the text."
+        )
+    return ids
 
 
 def is_encoding(given: Any) -> bool:

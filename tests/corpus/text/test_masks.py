@@ -177,6 +177,14 @@ def test_a_mask_that_cannot_be_honoured_is_refused(row, message):
         score([row], tokenizer=str.encode)
 
 
+def test_a_tokenizer_that_returns_a_mask_is_refused(tokenizer):
+    def as_answer(text):
+        return apply_template(tokenizer, chat("Hi", text))
+
+    with pytest.raises(ValueError, match="Pass what it returns as the documents"):
+        score(["Hello"], tokenizer=as_answer)
+
+
 FORMS_OF_MESSAGES = {
     "one chat": CHATS[0],
     "a list of chats": CHATS,
