@@ -99,6 +99,7 @@ def evaluate_corpus(
     if verbose not in ("auto", 0, 1, 2):
         raise ValueError(f'`verbose` must be "auto", 0, 1 or 2. Received: verbose={verbose!r}')
 
+    reader = None
     ledger = None
     try:
         adapter = adapt(model, "model")
@@ -139,7 +140,7 @@ def evaluate_corpus(
                 progress.advance(figures, windows=len(batch.windows), expected_windows=expected)
         report = _final_report(ledger)
     except BaseException as error:
-        attach_partial_report(error, ledger, reader if ledger else None)
+        attach_partial_report(error, ledger, reader)
         raise
     progress.finish()
     return report

@@ -7,6 +7,7 @@ a model declares. For the others, the first batch of each greater length is comp
 that takes no such shortcut. If they differ, the windows are run one by one.
 """
 
+import logging
 import math
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from keras_perplexity._backends import Array
 from keras_perplexity._backends.arrays import convert_like, to_numpy
 from keras_perplexity.corpus.models.adapters.base import Call, ModelAdapter
 from keras_perplexity.corpus.models.distances import distances, sample
+
+_logger = logging.getLogger("keras_perplexity.corpus")
 
 # Confirming the cache costs a whole window, so it is done again only for this much more length.
 _CACHE_RECHECK_FACTOR = 1.25
@@ -114,6 +117,7 @@ class Feeder:
         try:
             output = self._adapter.run_after_prefix(self._call, rows.ids, rows.shared_length)
         except Exception:  # If the cache is not the cause, the error comes again without it.
+            _logger.debug("Prompts are not shared, as the model's cache fails.", exc_info=True)
             self._cache_works = False
             return None
 

@@ -5,6 +5,7 @@ the rest of the row. `feeder` confirms on the user's own windows that this chang
 """
 
 import copy
+import inspect
 from typing import Any
 
 import numpy as np
@@ -37,21 +38,26 @@ class _CachedPrefixes:
 
     def __init__(self, model: Any) -> None:
         self._model = model
+        # transformers is renaming this argument, and PEFT's wrapper does not show it.
+        inner_model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        has_new_name = "cache" in inspect.signature(inner_model.forward).parameters
+        self._cache_argument = "cache" if has_new_name else "past_key_values"
         self._prefixes = np.zeros((0, 0), "int32")
         self._cache: Any = None
 
     def __call__(self, call: Call, ids: np.ndarray, shared_length: int) -> Any:
         prefixes, prefix_of_row = np.unique(ids[:, :shared_length], axis=0, return_inverse=True)
         if not np.array_equal(prefixes, self._prefixes):
-            self._cache = _empty_cache(self._model)
-            _run_with_cache(call, prefixes, self._cache)
+            filled_cache = _empty_cache(self._model)
+            self._run(call, prefixes, filled_cache)
+            self._cache = filled_cache
             self._prefixes = prefixes
         if self._cache.get_seq_length() != shared_length:
             raise RuntimeError("The model does not fill the cache that it is given.")
         cache = copy.deepcopy(self._cache)
         cache.batch_select_indices(torch.from_numpy(prefix_of_row.reshape(-1)))
-        return _run_with_cache(call, ids[:, shared_length:], cache)
+        return self._run(call, ids[:, shared_length:], cache)
 
-
-def _run_with_cache(call: Call, ids: np.ndarray, cache: Any) -> Any:
-    return call(ids, np.ones(ids.shape, "bool"), past_key_values=cache, use_cache=True)
+    def _run(self, call: Call, ids: np.ndarray, cache: Any) -> Any:
+        options = {self._cache_argument: cache, "use_cache": True}
+        return call(ids, np.ones(ids.shape, "bool"), **options)
