@@ -149,6 +149,9 @@ class _Buckets:
                 bucket.add(window)
                 self._waiting[key] = bucket
             self._batches_read += 1 / bucket.capacity
+        if bucket is not None and len(bucket.windows) < len(group.windows):
+            # The model keeps only its last prefix, so the rest of the group must follow at once.
+            yield self._empty(bucket)
 
         while self._waiting:
             oldest = next(iter(self._waiting.values()))

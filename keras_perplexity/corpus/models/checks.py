@@ -154,7 +154,7 @@ def _looks_ahead(probe: Probe, outputs: np.ndarray, tolerance: float) -> bool:
     """Whether the outputs for the causality batch differ before their ids do.
 
     Rounding differs by chance, and seldom by much. A model that looks ahead differs in both
-    changed rows.
+    changed rows, or in one by more than any rounding.
     """
     if len(probe.base) == 1:
         return False
@@ -166,7 +166,8 @@ def _looks_ahead(probe: Probe, outputs: np.ndarray, tolerance: float) -> bool:
 
     early_leak = leak(probe.changed_early, early_output)
     late_leak = leak(probe.changed_late, late_output)
-    return bool(min(early_leak, late_leak) > tolerance)
+    is_gross = max(early_leak, late_leak) > max(tolerance, SIXTEEN_BIT_ROUNDING)
+    return bool(is_gross or min(early_leak, late_leak) > tolerance)
 
 
 def _looks_ahead_within_a_call(predict: Predict, probe: Probe, separate: np.ndarray) -> bool:

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from keras_perplexity._backends import Array
+from keras_perplexity._backends import Array, backend
 from keras_perplexity._backends.arrays import to_numpy
 from keras_perplexity.corpus.models.adapters.base import ModelAdapter
 from keras_perplexity.corpus.models.heads import Head
@@ -15,24 +15,29 @@ _MIN_MAGNITUDE = 1e-3
 _CAP_RTOL = 0.02  # A capped logit may pass the cap by its rounding to 16 bits.
 
 
-def check_given_head(adapter: ModelAdapter, head: Head, hidden: Array) -> None:
-    """Raise if the model declares a soft cap or a scale, and `head` does not apply it.
+def check_given_head(adapter: ModelAdapter, head: Head, ids: np.ndarray, hidden: Array) -> None:
+    """Raise if the whole model is known to do more after `hidden` than `head` does.
 
     Args:
-        hidden: Some rows of the model's hidden states.
+        ids: A few valid ids.
+        hidden: The model's hidden states for them, with a row for each.
     """
     for name, soft_cap in adapter.soft_caps.items():
         if not _is_capped(head, hidden, soft_cap):
-            raise _leaves_out(name, soft_cap)
+            raise _leaves_out(f"{name}={soft_cap}, which caps its logits")
+    if backend.name != "torch" or not _is_bare_linear(head, hidden):
+        return
     for name, scale in adapter.logit_scales.items():
-        if _is_bare_linear(head, hidden):
-            raise _leaves_out(name, scale)
+        raise _leaves_out(f"{name}={scale}, which scales its logits")
+    if adapter.needs_more_than_a_linear_head(ids):
+        raise _leaves_out("further steps before or after its output layer")
 
 
-def _leaves_out(name: str, value: float) -> ValueError:
+def _leaves_out(what: str) -> ValueError:
     return ValueError(
-        f"`head` leaves out the model's {name}={value}, which caps or scales its logits. "
-        "Pass the whole model and no `head`: it is split where that is exact."
+        f"`head` leaves out the model's {what}. Pass the whole model and no `head`: it is split "
+        "where that is exact. For a head of your own, pass the model inside a function: "
+        "`lambda ids: model(ids)`."
     )
 
 
@@ -44,7 +49,7 @@ def _is_capped(head: Head, hidden: Array, soft_cap: float) -> bool:
 
 def _is_bare_linear(head: Head, hidden: Array) -> bool:
     """Whether `head` returns what one `Linear` makes of its input, be it from within a lambda."""
-    torch = sys.modules["torch"]  # Only transformers models declare a scale.
+    torch = sys.modules["torch"]
     linear_outputs = []
 
     def note_output(module: object, args: tuple[Array, ...], output: Array) -> None:

@@ -11,6 +11,7 @@ from keras_perplexity._fused.routes import SMALL_VOCAB_SIZE
 from keras_perplexity.corpus.models import checks, distances, outputs
 from keras_perplexity.corpus.models.adapters.base import (
     Call,
+    CallableAdapter,
     ModelAdapter,
     SplitFailedError,
     SplitModel,
@@ -129,8 +130,9 @@ class LanguageModel:
         if self._given_head is None:
             if adapter.gives_hidden_states:
                 raise ValueError(outputs.FORGOTTEN_HEAD)
-        elif self._from_logits and (adapter.soft_caps or adapter.logit_scales):
-            check_given_head(adapter, self._given_head, self._hidden_rows(self._probe_ids))
+        elif self._from_logits and not isinstance(adapter, CallableAdapter):
+            ids = self._probe_ids
+            check_given_head(adapter, self._given_head, ids, self._hidden_rows(ids))
         return findings
 
     def _find_rounding(self, findings: checks.Findings) -> float:

@@ -77,7 +77,9 @@ class TestTransformers:
     def test_a_model_with_recurrent_state_runs_each_window_whole(self):
         prompts, answers = multiple_choice([PROMPT_LENGTH])
 
-        tokens_fed = count_tokens_and_check_losses(tiny_with_long_context("mamba"), prompts, answers)
+        tokens_fed = count_tokens_and_check_losses(
+            tiny_with_long_context("mamba"), prompts, answers
+        )
 
         assert tokens_fed >= len(answers) * PROMPT_LENGTH
 

@@ -172,6 +172,22 @@ def test_a_head_that_leaves_out_a_scale_that_is_a_property_is_refused():
         corpus_nll(model.base_model, head=model.lm_head)
 
 
+def test_a_head_that_leaves_out_the_layers_before_the_output_layer_is_refused():
+    model = tiny("roberta", is_decoder=True, max_position_embeddings=32)
+
+    with pytest.raises(ValueError, match="leaves out the model's further steps"):
+        corpus_nll(model.base_model, head=model.get_output_embeddings())
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "llama"])
+def test_an_output_layer_that_is_the_whole_head_gives_the_models_loss(model_type):
+    model = tiny(model_type)
+
+    nll = corpus_nll(model.base_model, head=model.lm_head)
+
+    assert nll == pytest.approx(oracle_nll(model), rel=FLOAT32_RTOL)
+
+
 def test_a_base_model_without_a_head_is_refused():
     model = tiny("gpt2")
 

@@ -92,6 +92,14 @@ class ModelAdapter(abc.ABC):
         """
         return None
 
+    def needs_more_than_a_linear_head(self, ids: np.ndarray) -> bool:
+        """Whether this is the base of a language model that does more than one matmul after it.
+
+        Args:
+            ids: A few valid ids, on which the model may be run.
+        """
+        return False
+
 
 class CallableAdapter(ModelAdapter):
     """A function, or an object of a kind that cannot be asked."""

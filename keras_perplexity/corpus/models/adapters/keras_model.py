@@ -116,6 +116,11 @@ class KerasAdapter(ModelAdapter):
             return np.tile(np.arange(length), (rows, 1))
         if name in ("segment_ids", "vision_mask", "audio_mask"):
             return np.zeros_like(ids)
+        # Gemma 3n fails on zero clips of audio. It gets a silent one, to which no token refers.
+        if name == "input_features":
+            return np.zeros((len(ids), 1, _SILENT_FRAMES, spec.shape[-1]))
+        if name == "input_features_mask":
+            return np.zeros((len(ids), 1, _SILENT_FRAMES))
         if name in _OTHER_MEDIA:
             return np.zeros((len(ids), 0, *self._media_item_shape(name, spec)))
         if name.startswith(("encoder_", "decoder_")):
@@ -136,10 +141,11 @@ class KerasAdapter(ModelAdapter):
 
 # What KerasHub's multimodal models take besides text, with an axis that counts the items of a row.
 _OTHER_MEDIA = {
-    *("images", "pixel_values", "pixel_position_ids", "vision_indices"),
+    *("images", "pixel_values", "pixel_position_ids", "image_grid_thw", "vision_indices"),
     *("audio_mel", "audio_mel_mask", "audio_indices"),
 }
 _COLOUR_CHANNELS = 3
+_SILENT_FRAMES = 16
 
 
 def _by_name(input_structure: Any) -> dict[str, keras.KerasTensor]:

@@ -59,8 +59,10 @@ class TransformersAdapter(ModelAdapter):
             limits.trained or MAX_DEFAULT_CONTEXT_LENGTH, MAX_DEFAULT_CONTEXT_LENGTH
         )
 
-        self._takes_use_cache = _takes_argument(model, "use_cache")
-        if self._takes_use_cache and not self._virtual_tokens:
+        takes_use_cache = _takes_argument(model, "use_cache")
+        # Unless a prompt is shared, nothing would read a cache of keys and values.
+        self._options = {"use_cache": False} if takes_use_cache else {}
+        if takes_use_cache and not self._virtual_tokens:
             from keras_perplexity.corpus.models.adapters import transformers_cache
 
             self.run_after_prefix = transformers_cache.runner_for(model)
@@ -93,11 +95,15 @@ class TransformersAdapter(ModelAdapter):
 
         return SplitModel(body, transformers_split.make_head(layer, first.recipe))
 
+    def needs_more_than_a_linear_head(self, ids: np.ndarray) -> bool:
+        from keras_perplexity.corpus.models.adapters import transformers_twin
+
+        tensor = runtime.to_model_input(ids, self.model)
+        return transformers_twin.does_more_than_a_matmul(self.model, tensor, self._options)
+
     def _forward(self, ids: np.ndarray, **options: Any) -> Any:
         """A causal model needs no attention mask for padding on the right."""
-        if self._takes_use_cache:
-            options.setdefault("use_cache", False)
-        return self.model(runtime.to_model_input(ids, self.model), **options)
+        return self.model(runtime.to_model_input(ids, self.model), **(self._options | options))
 
 
 def _last_positions(output: Array, ids: np.ndarray) -> Array:

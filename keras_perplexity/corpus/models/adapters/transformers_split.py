@@ -17,7 +17,8 @@ from keras_perplexity.corpus.models.heads import Head, LazyHead
 from keras_perplexity.lazy_logits import LazyLogits
 
 # The names of the operations that may be recorded, if their other arguments are constants.
-_ELEMENTWISE = {"mul", "rmul", "imul", "div", "truediv", "itruediv", "tanh", "float", "to"}
+_CONVERSIONS = {"float", "to", "contiguous"}
+_ELEMENTWISE = {"mul", "rmul", "imul", "div", "truediv", "itruediv", "tanh", *_CONVERSIONS}
 _CONSTANT_TYPES = int | float | torch.dtype
 # These tell nothing of the values, so they need no record.
 _QUESTIONS = (
@@ -32,6 +33,15 @@ class Step(NamedTuple):
 
     function: Callable[..., torch.Tensor]
     constants: tuple[Any, ...]
+
+    @property
+    def is_conversion(self) -> bool:
+        return self.function.__name__ in _CONVERSIONS
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether it at most rounds. Some models scale their logits by a setting that is 1."""
+        return self.is_conversion or self.constants == (1,)
 
 
 class Recipe(NamedTuple):
@@ -69,8 +79,7 @@ class _StandIn(torch.Tensor):
 
     def _after(self, step: Step) -> "_StandIn":
         result = step.function(self, *step.constants)
-        is_cast = step.function.__name__ in ("float", "to")
-        if result is self and is_cast:  # It has that dtype already.
+        if result is self and step.is_conversion:  # There was nothing to convert.
             return self
         if result is not self:  # Otherwise the operation was in place.
             result = result.as_subclass(_StandIn)
