@@ -1,9 +1,10 @@
 """The section `corpus`: the time and memory of `evaluate_corpus`.
 
 It shows how the bookkeeping scales, what a large vocabulary costs, and, on torch, how a real model
-fares against a plain loop over windows.
+fares against plain loops over windows and over the answers to questions.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -29,6 +30,11 @@ STRIDE = 512
 IGNORED_LABEL = -100
 # torch's float32 cross-entropy drops small terms. With AVX2 that moves a perplexity by 2e-5.
 LOOP_RTOL = 1e-4
+
+QUESTION_COUNT = 30
+ANSWERS_PER_QUESTION = 4
+PROMPT_LENGTH = 181
+LONGEST_ANSWER = 8
 
 evaluate = functools.partial(evaluate_corpus, from_logits=True, verbose=0)
 rng = np.random.default_rng(0)
@@ -121,6 +127,8 @@ def measure_pretrained_model() -> Iterator[WorkRow]:
         work = f"{count} documents of {shortest} to {longest} tokens"
         yield measure_against_loop(work, model, documents=documents, windows=windows)
 
+    yield measure_multiple_choice(model, np.array(all_ids))
+
 
 def sliding_windows(ids: Array) -> list[Window]:
     """Cut `ids` into overlapping windows that score each token but the first exactly once."""
@@ -166,3 +174,51 @@ def plain_loop(model: Any, windows: list[Window], *, device: Any) -> float:
             total_nll += scored_tokens * mean_nll
             total_tokens += scored_tokens
     return math.exp(total_nll / total_tokens)
+
+
+class Question(NamedTuple):
+    prompt: np.ndarray
+    answers: list[np.ndarray]
+
+
+def measure_multiple_choice(model: Any, ids: np.ndarray) -> WorkRow:
+    """Time `evaluate_corpus` with prompts, and a loop that keeps each prompt's cache."""
+
+    def excerpt(length: int) -> np.ndarray:
+        start = rng.integers(len(ids) - length)
+        return ids[start : start + length]
+
+    questions = []
+    for _ in range(QUESTION_COUNT):
+        answer_lengths = rng.integers(1, LONGEST_ANSWER + 1, size=ANSWERS_PER_QUESTION)
+        questions.append(Question(excerpt(PROMPT_LENGTH), list(map(excerpt, answer_lengths))))
+    prompts = [question.prompt for question in questions for _ in question.answers]
+    answers = [answer for question in questions for answer in question.answers]
+
+    def ours() -> float:
+        return evaluate(model, answers, prompts=prompts, context_length=WINDOW_LENGTH).nll
+
+    loop = functools.partial(caching_loop, model, questions, device=default_torch_device())
+
+    # These calls warm both up, and prove that both do the same work.
+    assert math.isclose(ours(), loop(), rel_tol=LOOP_RTOL)
+
+    times = {"ours": time_call(ours), "loop": time_call(loop)}
+    work = f"{QUESTION_COUNT} prompts of {PROMPT_LENGTH} tokens, {ANSWERS_PER_QUESTION} answers each"
+    return WorkRow(work=f"distilgpt2, {work}", ms=times)
+
+
+def caching_loop(model: Any, questions: list[Question], *, device: Any) -> float:
+    """Run each prompt once, and each answer on a copy of its cache. Return the total loss."""
+    total_nll = 0.0
+    with framework.no_grad():
+        for question in questions:
+            prompt = framework.tensor(question.prompt, device=device)
+            cache = model(prompt[None, :-1], use_cache=True, logits_to_keep=1).past_key_values
+            for answer in question.answers:
+                targets = framework.tensor(answer, device=device)
+                inputs = framework.cat([prompt[-1:], targets[:-1]])
+                logits = model(inputs[None], past_key_values=copy.deepcopy(cache)).logits[0]
+                nll = framework.nn.functional.cross_entropy(logits, targets, reduction="sum")
+                total_nll += float(nll)
+    return total_nll
