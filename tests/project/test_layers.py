@@ -10,7 +10,17 @@ PACKAGE = ROOT / "keras_perplexity"
 MODULES = sorted(PACKAGE.rglob("*.py"))
 
 # From the bottom up. Any other module belongs to the public face, which lies below the corpus.
-LAYERS = ["_backends", "lazy_logits", "_keras", "_kernels", "_fused", "_core", "face", "corpus"]
+LAYERS = [
+    "_backends",
+    "lazy_logits",
+    "_keras",
+    "_kernels",
+    "_fused",
+    "_core",
+    "face",
+    "corpus",
+    "byte_lengths",
+]
 
 
 def height(name):

@@ -37,6 +37,17 @@ def dtype_of(name: str) -> str:
     return "int64"
 
 
+def upgraded(columns: Columns) -> Columns:
+    """Add the columns that a report of an earlier release lacks.
+
+    Formats 1 and 2 did not measure lost text. They count as having lost none, and so keep their
+    figures.
+    """
+    if has_text(columns) and "document_lost_bytes" not in columns:
+        return columns | {"document_lost_bytes": np.zeros_like(columns["document_bytes"])}
+    return columns
+
+
 def document_count(columns: Columns) -> int:
     return len(columns["document_ids_hash"])
 

@@ -7,7 +7,7 @@ import numpy as np
 from keras_perplexity.corpus.report import statistics
 from keras_perplexity.corpus.report.clusters import Clusters, cluster, has_several_documents
 from keras_perplexity.corpus.report.columns import has_text, sum_by_document, window_count
-from keras_perplexity.corpus.report.figures import NATS_PER_BIT, exp
+from keras_perplexity.corpus.report.figures import NATS_PER_BIT, describe_lost_text, exp
 from keras_perplexity.corpus.report.printing import ONE_TEXT_ONLY
 from keras_perplexity.corpus.report.report import Report
 
@@ -96,6 +96,7 @@ def compare(a: Report, b: Report) -> Comparison:
         a_bits_per_unit = a.bits_per_token
         b_bits_per_unit = b.bits_per_token
     else:
+        _check_same_bytes(a, b)
         unit = "byte"
         document_sizes = a.columns["document_bytes"]
         a_bits_per_unit = a.bits_per_byte
@@ -110,6 +111,29 @@ def compare(a: Report, b: Report) -> Comparison:
         _levels=(a_bits_per_unit, b_bits_per_unit),
         _one_text=not has_several_documents(document_sizes),
     )
+
+
+def _check_same_bytes(a: Report, b: Report) -> None:
+    """Figures per byte compare only if both models had to predict the same bytes."""
+    for name, report in (("first", a), ("second", b)):
+        loss = describe_lost_text(report)
+        if loss is not None:
+            raise ValueError(
+                "Reports of different tokens are compared per byte, but in the "
+                f"{name} {loss}. Its model did not have to predict those bytes, so it would look "
+                "better than it is."
+            )
+    a_bytes = a.columns["document_bytes"]
+    b_bytes = b.columns["document_bytes"]
+    differing = np.flatnonzero(a_bytes != b_bytes)
+    if differing.size:
+        index = differing[0]
+        raise ValueError(
+            f"Reports of different tokens are compared per byte, but document {index} has "
+            f"{a_bytes[index]} bytes in the first and {b_bytes[index]} in the second. It spells a "
+            "special token, such as `<|endoftext|>`, that only one of them counts as text. Take "
+            "those out of the text, and evaluate again."
+        )
 
 
 def _bit_differences(a: Report, b: Report, document_sizes: np.ndarray) -> Clusters:

@@ -11,6 +11,10 @@ import numpy as np
 
 NATS_PER_BIT = math.log(2)
 
+# A tokenizer may lose this share of the bytes, which moves a figure per byte by about as much.
+# Rare symbols in English stay below it, and its capital letters do not.
+_TRACE = 0.005
+
 
 def exp(x: float) -> float:
     """`math.exp`, but infinite past the float range."""
@@ -29,6 +33,7 @@ class Figures:
         characters: Unicode code points, likewise.
         bytes: UTF-8 bytes, likewise.
         complete: Whether first tokens were scored too.
+        lost_bytes: How many of the bytes the tokenizer is known to have lost.
     """
 
     nll: float
@@ -37,6 +42,8 @@ class Figures:
     characters: int | None
     bytes: int | None
     complete: bool
+    # Pickles of 0.2.0 and 0.3.0 lack this field, and read its default.
+    lost_bytes: int = dataclasses.field(default=0, kw_only=True)
 
     @property
     def perplexity(self) -> float:
@@ -56,11 +63,22 @@ class Figures:
 
     @property
     def bits_per_character(self) -> float:
+        self._require_whole_text()
         return self._nats_per_text_unit(self.characters) / NATS_PER_BIT
 
     @property
     def bits_per_byte(self) -> float:
+        self._require_whole_text()
         return self._nats_per_text_unit(self.bytes) / NATS_PER_BIT
+
+    def _require_whole_text(self) -> None:
+        loss = describe_lost_text(self)
+        if loss is not None:
+            raise ValueError(
+                f"There are no figures per byte or character, because {loss}. The model did not "
+                "have to predict those bytes, so the figures would be too low. Perplexity per "
+                "token and per word remain."
+            )
 
     def _nats_per(self, count: int) -> float:
         if count == 0:
@@ -81,6 +99,14 @@ class Figures:
                 "without a BOS, pass its EOS: `bos_token_id=tokenizer.eos_token_id`."
             )
         return self._nats_per(count)
+
+
+def describe_lost_text(figures: Figures) -> str | None:
+    """Say how much of the text the tokenizer lost, or return None if it is at most a trace."""
+    if not figures.bytes or figures.lost_bytes <= _TRACE * figures.bytes:
+        return None
+    share = figures.lost_bytes / figures.bytes
+    return f"the tokenizer lost {share:.1%} of the text (unknown tokens, lower-casing or the like)"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ from keras_perplexity.corpus.report.columns import (
     has_text,
     sum_by_document,
 )
+from keras_perplexity.corpus.report.figures import describe_lost_text
 from keras_perplexity.corpus.report.protocol import Protocol
 
 if TYPE_CHECKING:
@@ -58,12 +59,17 @@ def _reference_rows(report: "Report") -> dict[str, str]:
 
 
 def _text_rows(report: "Report") -> dict[str, str]:
-    return {
+    rows = {
         "word perplexity": f"{report.word_perplexity:.6g}",
         "bits per word": f"{report.bits_per_word:.6g}",
-        "bits per character": f"{report.bits_per_character:.6g}",
-        "bits per byte": f"{report.bits_per_byte:.6g}",
     }
+    loss = describe_lost_text(report)
+    if loss is None:
+        rows["bits per character"] = f"{report.bits_per_character:.6g}"
+        rows["bits per byte"] = f"{report.bits_per_byte:.6g}"
+    else:
+        rows["bits per byte"] = f"none, as {loss}"
+    return rows
 
 
 def _format_interval(report: "Report", *, of: str, digits: int) -> str | None:

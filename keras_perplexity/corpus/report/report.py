@@ -20,6 +20,7 @@ from keras_perplexity.corpus.report.columns import (
     document_count,
     has_reference,
     sum_by_document,
+    upgraded,
 )
 from keras_perplexity.corpus.report.figures import DocumentFigures, Figures, exp
 from keras_perplexity.corpus.report.protocol import Protocol
@@ -42,6 +43,7 @@ class Report(Figures):
     """
 
     def __init__(self, protocol: Protocol, columns: Columns) -> None:
+        columns = upgraded(columns)
         super().__init__(
             nll=float(columns["window_nll"].sum()),
             tokens=int(columns["window_tokens"].sum()),
@@ -49,6 +51,7 @@ class Report(Figures):
             characters=_text_size(columns, "document_characters"),
             bytes=_text_size(columns, "document_bytes"),
             complete=protocol.bos_token_id is not None or protocol.prompted,
+            lost_bytes=_text_size(columns, "document_lost_bytes") or 0,
         )
         self.protocol = protocol
         self.columns = columns
@@ -61,6 +64,7 @@ class Report(Figures):
         words = _text_size_by_document(self.columns, "document_words")
         characters = _text_size_by_document(self.columns, "document_characters")
         byte_counts = _text_size_by_document(self.columns, "document_bytes")
+        lost_bytes = _text_size_by_document(self.columns, "document_lost_bytes")
         token_ids = _kept_tokens_by_document(self.columns, "token_id")
         token_nll = _kept_tokens_by_document(self.columns, "token_nll")
         return tuple(
@@ -71,6 +75,7 @@ class Report(Figures):
                 characters=characters[index],
                 bytes=byte_counts[index],
                 complete=self.complete,
+                lost_bytes=lost_bytes[index] or 0,
                 token_ids=token_ids[index],
                 token_nll=token_nll[index],
             )

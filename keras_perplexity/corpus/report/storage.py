@@ -20,7 +20,7 @@ from keras_perplexity.corpus.report.columns import Contents, dtype_of
 from keras_perplexity.corpus.report.protocol import Protocol
 
 FORMAT = "keras-perplexity-report"
-VERSION = 2
+VERSION = 3
 
 
 def save(path: str | os.PathLike[str], contents: Contents) -> None:
@@ -52,7 +52,7 @@ def load(path: str | os.PathLike[str]) -> Contents:
     if not _matches_checksum(stored):
         raise ValueError(f"{path} is damaged: its content does not match its checksum.")
 
-    # The fields that version 1 lacks have defaults.
+    # The fields that version 1 lacks have defaults, and `Report` adds the later columns.
     protocol = Protocol(**stored["protocol"])
     columns = {name: np.array(values, dtype_of(name)) for name, values in stored["columns"].items()}
     return Contents(protocol, columns)

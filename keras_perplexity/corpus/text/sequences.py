@@ -1,4 +1,4 @@
-"""Turns documents, and any prompts, into the ids that are fed and the ones that are scored."""
+"""Turns a document, and any prompt, into the ids that are fed and the ones that are scored."""
 
 import hashlib
 from typing import Any, NamedTuple
@@ -10,6 +10,9 @@ from keras_perplexity.corpus.report.protocol import Protocol
 from keras_perplexity.corpus.text.documents import Ids
 from keras_perplexity.corpus.text.tokenizers import Tokenizer
 
+# Any JSON reader holds an integer of 48 bits exactly.
+_HASH_BYTES = 6
+
 
 class Tokenized(NamedTuple):
     ids: np.ndarray
@@ -19,55 +22,103 @@ class Tokenized(NamedTuple):
     """What a report keeps: hashes that identify the document, and the size of its text."""
 
 
+class _Joined(NamedTuple):
+    """A prompt and a document as one sequence, before a BOS is added."""
+
+    ids: np.ndarray
+    scored: np.ndarray
+    prompt_length: int
+    has_bos: bool
+    facts: dict[str, int]
+
+
 def to_sequence(
     prompt: Any, document: str | Ids, tokenizer: Tokenizer | None, protocol: Protocol
 ) -> Tokenized:
-    facts, skipped, labelled = {}, 0, None
+    """Return the sequence of a document. The prompt is None, or of the document's kind."""
+    bos_id = protocol.bos_token_id
     if isinstance(document, Ids):
-        given, labelled = document
-        if prompt is not None:
-            given, skipped = np.concatenate([prompt.values, given]), len(prompt.values)
+        joined = _join_ids(prompt, document, bos_id)
     elif tokenizer is None:
         raise ValueError("Text needs `tokenizer`, a callable from a string to its ids.")
     else:
-        encoded = document.encode()
-        before = b"" if prompt is None else f"{len(prompt)}:{prompt}".encode()
-        facts["text_hash"], facts["bytes"] = _hash(before + encoded), len(encoded)
-        facts["words"], facts["characters"] = len(document.split()), len(document)
-        if prompt is None:
-            given = tokenizer(document)
-        else:
-            given, skipped = tokenizer.with_prompt(prompt, document)
-    ids, bos = _checked(given, protocol.vocabulary_size), protocol.bos_token_id
-    if bos is not None and (not len(ids) or ids[0] != bos):
-        ids, skipped = np.concatenate([np.array([bos], "int32"), ids]), skipped + 1
-    if prompt is not None and bos is None and len(ids) and not skipped:
-        raise ValueError(
-            "No token of the prompt comes before the completion's first, so that cannot be "
-            "scored. Pass `bos_token_id`."
-        )
-    marked, scored = ids, np.ones(len(ids), "bool")
-    if labelled is not None or prompt is not None:
-        if labelled is not None:
-            scored[len(ids) - len(labelled) :] = labelled
-        scored[:skipped], scored[:1] = False, True  # The first has no window to score it.
-        marked = np.where(scored, ids, ~ids)
-    facts["ids_hash"] = _hash(marked[int(bos is not None) :].astype("<i4").tobytes())
-    return Tokenized(ids, scored, facts)
+        joined = _join_text(prompt, document, tokenizer, bos_id)
+
+    ids = _checked_copy(joined.ids, protocol.vocabulary_size)
+    scored = joined.scored
+    if bos_id is None:
+        if prompt is not None and len(ids) and joined.prompt_length == 0:
+            raise ValueError(
+                "No token of the prompt comes before the completion's first, so that cannot be "
+                "scored. Pass `bos_token_id`."
+            )
+    elif not joined.has_bos:
+        ids = np.concatenate([np.array([bos_id], "int32"), ids])
+        scored = np.concatenate([[True], scored])
+    # No window scores the first id. It is always marked alike, so that it cannot change the hash.
+    scored[:1] = True
+
+    ids_hash = _hash_ids(ids, scored, has_bos=bos_id is not None)
+    return Tokenized(ids, scored, joined.facts | {"ids_hash": ids_hash})
 
 
-def _checked(given: np.ndarray, vocabulary_size: int) -> np.ndarray:
+def _join_ids(prompt: Ids | None, document: Ids, bos_id: int | None) -> _Joined:
+    ids = document.values
+    prompt_length = 0
+    if prompt is not None:
+        ids = np.concatenate([prompt.values, ids])
+        prompt_length = len(prompt.values)
+
+    scored = _scored_after(prompt_length, len(ids))
+    if document.labelled is not None:
+        scored[prompt_length:] = document.labelled
+    # Ids have no text that could tell otherwise, so a first id that equals the BOS is the BOS.
+    has_bos = len(ids) > 0 and ids[0] == bos_id
+    return _Joined(ids, scored, prompt_length, has_bos, facts={})
+
+
+def _join_text(
+    prompt: str | None, document: str, tokenizer: Tokenizer, bos_id: int | None
+) -> _Joined:
+    identifying_text = document
+    if prompt is not None:
+        identifying_text = f"{len(prompt)}:{prompt}{document}"
+    text_hash = _hash(identifying_text.encode())
+
+    tokenized = tokenizer.tokenize(prompt or "", document, bos_id)
+    scored = _scored_after(tokenized.prompt_length, len(tokenized.ids))
+    facts = {"text_hash": text_hash, **tokenized.size._asdict()}
+    return _Joined(tokenized.ids, scored, tokenized.prompt_length, tokenized.has_bos, facts)
+
+
+def _scored_after(prompt_length: int, length: int) -> np.ndarray:
+    scored = np.ones(length, "bool")
+    scored[:prompt_length] = False
+    return scored
+
+
+def _checked_copy(given: np.ndarray, vocabulary_size: int) -> np.ndarray:
     """Return a private copy: windows wait for their batch, and a reader may reuse its buffer."""
     ids = np.array(to_ids(given))
-    if (wrong := np.flatnonzero(ids.view("uint32") >= vocabulary_size)).size:
+    # Read without a sign, a negative id is larger than any vocabulary.
+    wrong_positions = np.flatnonzero(ids.view("uint32") >= vocabulary_size)
+    if wrong_positions.size:
+        position = wrong_positions[0]
         raise ValueError(
-            f"{given[wrong[0]]} at position {wrong[0]} is not an id in the model's vocabulary "
+            f"{given[position]} at position {position} is not an id in the model's vocabulary "
             f"of {vocabulary_size}. Use the model's own tokenizer, and leave out padding. If "
             "the model returns hidden states of that width, pass its output layer as `head`."
         )
     return ids
 
 
+def _hash_ids(ids: np.ndarray, scored: np.ndarray, *, has_bos: bool) -> int:
+    """Hash the ids after the BOS, with the bits of unscored ones inverted, as reports store it."""
+    marked = np.where(scored, ids, ~ids)
+    if has_bos:
+        marked = marked[1:]
+    return _hash(marked.astype("<i4").tobytes())
+
+
 def _hash(data: bytes) -> int:
-    """48 bits, which any JSON reader holds exactly."""
-    return int.from_bytes(hashlib.blake2b(data, digest_size=6).digest())
+    return int.from_bytes(hashlib.blake2b(data, digest_size=_HASH_BYTES).digest())

@@ -53,7 +53,7 @@ def replacing(old, new):
         pytest.param(lambda text: text[:200], "invalid JSON", id="cut short"),
         pytest.param(lambda text: "[1]", "not a report", id="other JSON"),
         pytest.param(lambda text: "[" * 100_000, "invalid JSON", id="nested too deeply"),
-        pytest.param(replacing('"version": 2', '"version": 3'), "version 3", id="later version"),
+        pytest.param(replacing('"version": 3', '"version": 4'), "version 4", id="later version"),
         pytest.param(
             replacing('"columns": {', '"columns": 1, "x": {'), "checksum", id="other structure"
         ),

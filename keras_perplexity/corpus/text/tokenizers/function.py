@@ -1,0 +1,198 @@
+"""The adapter for a bare function from a string to ids, which cannot be asked anything.
+
+It is tested with the user's own texts instead. `additions` finds what it adds to each text, and
+this module removes that, and notices truncation. Its special tokens and lost text stay unknown.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_perplexity.corpus.text import documents
+from keras_perplexity.corpus.text.tokenizers import additions
+from keras_perplexity.corpus.text.tokenizers.adapter import (
+    Adapter,
+    Encoded,
+    shared_start,
+    truncation_error,
+)
+from keras_perplexity.corpus.text.tokenizers.additions import NO_FRAME, SAMPLE_LENGTH, Padding
+
+# A text is made longer by so many of its own characters, to see whether it gets more tokens.
+_EXTENSION_LENGTH = 64
+# A BOS, one unknown token and an EOS are the most that a text without variety can give.
+_MAX_IDS_OF_ONE_TOKEN = 3
+
+
+class _Filler(NamedTuple):
+    """Text to put on the padded side of another, so that no real token touches the padding."""
+
+    text: str
+    padding_ids: int
+    """How many of its first tokens have the padding's id, as a space may."""
+
+
+class FunctionAdapter(Adapter):
+    def __init__(self, function: Callable[[str], Any], sample_text: str) -> None:
+        super().__init__()
+        self._function = function
+        self._padding: Padding | None = None
+        self._filler: _Filler | None = None
+        self._frame = NO_FRAME
+        self._has_kept_additions = False
+        # No text has been seen to be cut within these two limits.
+        self._safe_characters = 0
+        self._safe_tokens = 0
+        self._learn_from(sample_text)
+
+    def encode(self, text: str) -> Encoded:
+        if not self.knows_prefix:
+            self._learn_late_from(text)
+        padded_ids = self._call(text)
+        ids = self._remove_additions(padded_ids)
+        if not self.knows_prefix and self._is_only_padding(ids):
+            return Encoded(text, ids[:0])
+        self._refuse_truncation(text, ids)
+        if not self.knows_prefix:
+            self._has_kept_additions = True
+            return Encoded(text, ids)
+
+        if self._padding is not None:
+            ids = self._restore_real_padding_ids(text, ids)
+        elif shared_start(padded_ids, self._frame.prefix) < len(self._frame.prefix):
+            raise ValueError(
+                f"The tokenizer puts {self._frame.prefix.tolist()} before some texts, but not "
+                "before this one. Make it add no tokens, and pass `bos_token_id`."
+            )
+        return Encoded(text, ids)
+
+    def _call(self, text: str) -> np.ndarray:
+        return documents.read_ids(self._function(text)).values.copy()
+
+    def _attempt(self, text: str) -> np.ndarray | None:
+        try:
+            return self._call(text)
+        except Exception:
+            # It need only work on whole documents. If it fails on one of those, that is raised.
+            return None
+
+    def _attempt_own_ids(self, text: str) -> np.ndarray | None:
+        ids = self._attempt(text)
+        if ids is None:
+            return None
+        return self._remove_additions(ids)
+
+    def _remove_additions(self, ids: np.ndarray) -> np.ndarray:
+        if self._padding is not None:
+            ids = self._padding.remove(ids)
+        return self._frame.remove(ids)
+
+    # What the function adds.
+
+    def _learn_from(self, text: str) -> None:
+        sample = text[:SAMPLE_LENGTH]
+        if self._padding is None:
+            self._padding = additions.find_padding(self._attempt, sample)
+        frame = additions.find_frame(self._attempt, sample, self._padding)
+        self.knows_prefix = frame is not None
+        if frame is not None:
+            self._frame = frame
+            self.prefix = [int(token_id) for token_id in frame.prefix]
+
+    def _learn_late_from(self, text: str) -> None:
+        """The first texts may show nothing, as when each is one unknown word."""
+        self._learn_from(text)
+        if self._has_kept_additions and len(self._frame.suffix):
+            raise ValueError(
+                f"The tokenizer ends each text with {self._frame.suffix.tolist()}, which the "
+                "earlier documents were too short to show. Make it add no tokens, pass the "
+                "tokenizer itself and not a function, or put a longer document first."
+            )
+
+    def _is_only_padding(self, ids: np.ndarray) -> bool:
+        """Whether a text gave the same ids as the empty text, and too many for one token."""
+        if len(ids) <= _MAX_IDS_OF_ONE_TOKEN:
+            return False
+        ids_of_nothing = self._attempt_own_ids("")
+        return ids_of_nothing is not None and np.array_equal(ids, ids_of_nothing)
+
+    # Real tokens that have the padding's id, as "!" has in KerasHub's GPT-2.
+
+    def _restore_real_padding_ids(self, text: str, ids: np.ndarray) -> np.ndarray:
+        """Unlike padding, such tokens stay when more text follows them."""
+        padding = self._padding
+        assert padding is not None
+        if self._filler is None:
+            self._filler = self._find_filler(text, padding)
+        if self._filler is None:
+            return ids
+        longer = self._ids_with_filler(text, self._filler.text, padding)
+        if longer is None:
+            return ids
+        following_count = additions.leading_count(longer[len(ids) :], padding.token_id)
+        real_count = following_count - self._filler.padding_ids
+        if real_count <= 0:
+            return ids
+        return padding.padded_end_last(longer[: len(ids) + real_count])
+
+    def _find_filler(self, text: str, padding: Padding) -> _Filler | None:
+        """Choose a word of the text, with a separator that makes it a token of its own."""
+        sample = text[:SAMPLE_LENGTH]
+        for word in re.findall(r"\w+", sample) + sample.split():
+            word_ids = self._attempt_own_ids(word)
+            if word_ids is None or len(word_ids) == 0 or padding.token_id in word_ids:
+                continue
+            for separator in [" ", *additions.separators_in(sample)]:
+                filler = word + separator if padding.on_left else separator + word
+                longer = self._ids_with_filler(word, filler, padding)
+                if longer is not None and len(longer) > len(word_ids):
+                    filler_ids = longer[len(word_ids) :]
+                    return _Filler(filler, additions.leading_count(filler_ids, padding.token_id))
+        return None
+
+    def _ids_with_filler(self, text: str, filler: str, padding: Padding) -> np.ndarray | None:
+        """Return the ids of both, in the order that has the filler's last."""
+        longer_text = filler + text if padding.on_left else text + filler
+        ids = self._attempt_own_ids(longer_text)
+        if ids is None:
+            return None
+        return padding.padded_end_last(ids)
+
+    # Truncation.
+
+    def _refuse_truncation(self, text: str, ids: np.ndarray) -> None:
+        """A function has reached its limit if no way of repeating the text gives more tokens."""
+        if len(text) <= self._safe_characters and len(ids) < self._safe_tokens:
+            return
+        # A single token shows no separator, and its repeat may be one unknown token again.
+        ids_of_one_token = 1 if self.knows_prefix else _MAX_IDS_OF_ONE_TOKEN
+        if len(ids) <= ids_of_one_token:
+            return
+        longer_count = self._count_when_longer(text, ids)
+        if longer_count is None:
+            return
+        if longer_count <= len(ids):
+            raise truncation_error(len(ids))
+        self._safe_characters = max(self._safe_characters, len(text))
+        self._safe_tokens = max(self._safe_tokens, longer_count)
+
+    def _count_when_longer(self, text: str, ids: np.ndarray) -> int | None:
+        """Return the most tokens that a longer text gave, or None if the function took none."""
+        # A short extension is quick, and is proof enough if the first half stays in place.
+        for separator in ("", " "):
+            longer = self._attempt_own_ids(text + separator + text[:_EXTENSION_LENGTH])
+            if longer is None or len(longer) <= len(ids):
+                continue
+            if shared_start(longer, ids) >= len(ids) // 2:
+                return len(longer)
+
+        count = None
+        for separator in additions.separators_in(text):
+            doubled = self._attempt_own_ids(text + separator + text)
+            if doubled is not None:
+                count = len(doubled)
+                if count > len(ids):
+                    break
+        return count
