@@ -10,6 +10,7 @@ PACKAGE = ROOT / "keras_perplexity"
 MODULES = sorted(PACKAGE.rglob("*.py"))
 
 # From the bottom up. Any other module belongs to the public face, which lies below the corpus.
+# `byte_lengths` lies above it, because it asks the tokenizers through the corpus's adapters.
 LAYERS = [
     "_backends",
     "lazy_logits",

@@ -52,7 +52,7 @@ def report_of_format_1():
     return Report.load(FIXTURES / "report-1.json")
 
 
-def new_report_like_format_1(texts):
+def new_report_like_format_1(texts, tokenizer=str.encode):
     """Score `texts` with the model and the protocol of the stored report."""
 
     def uniform_model(ids):
@@ -63,7 +63,7 @@ def new_report_like_format_1(texts):
         texts,
         context_length=4,
         stride=2,
-        tokenizer=str.encode,
+        tokenizer=tokenizer,
         bos_token_id=0,
         verbose=0,
     )
@@ -124,6 +124,51 @@ def test_a_report_of_format_2_keeps_its_figures_and_its_reference(report_of_form
     assert report_of_format_2.kl_divergence == pytest.approx(np.log(2))
 
 
+def test_a_report_of_format_2_counts_as_having_lost_no_text(report_of_format_2):
+    assert report_of_format_2.columns["document_lost_bytes"].tolist() == [0, 0]
+
+
+def test_a_report_of_format_2_is_saved_anew_unchanged(report_of_format_2, tmp_path):
+    report_of_format_2.save(tmp_path / "report.json")
+
+    assert Report.load(tmp_path / "report.json") == report_of_format_2
+
+
+@pytest.fixture
+def report_of_format_3():
+    """The report is of "one fish" and "RED fish", under a uniform model of 256 bytes.
+
+    Its tokenizer has a token for each byte, and lower-cases. The protocol is that of format 1.
+    """
+    return Report.load(FIXTURES / "report-3.json")
+
+
+def test_a_report_of_format_3_keeps_its_lost_bytes(report_of_format_3):
+    assert [document.lost_bytes for document in report_of_format_3.documents] == [0, 3]
+    assert report_of_format_3.perplexity == pytest.approx(256)
+    assert report_of_format_3[0].bits_per_byte == pytest.approx(8)
+
+
+def test_lost_text_is_remembered_in_a_merge_with_format_1(report_of_format_1, report_of_format_3):
+    merged = report_of_format_1.merge(report_of_format_3)
+
+    with pytest.raises(ValueError, match="the tokenizer lost"):
+        _ = merged.bits_per_byte
+
+
+def test_a_report_of_format_1_compares_with_a_new_one_by_byte(report_of_format_1):
+    def two_tokens_for_each_byte(text):
+        return np.repeat(list(text.encode()), 2)
+
+    texts = ["one fish", "", "naïve fish"]
+    new_report = new_report_like_format_1(texts, tokenizer=two_tokens_for_each_byte)
+
+    comparison = compare(new_report, report_of_format_1)
+
+    assert comparison.unit == "byte"
+    assert comparison.difference == pytest.approx(8)
+
+
 @pytest.fixture
 def pickles_of_0_2():
     return pickle.loads((FIXTURES / "objects-0.2.pickle").read_bytes())
@@ -154,6 +199,13 @@ def test_a_pickled_report_of_0_2_equals_its_json_file(pickles_of_0_2, report_of_
     assert report.documents[0].perplexity == pytest.approx(256)
 
 
+def test_a_pickled_report_of_0_2_merges_with_a_new_one(pickles_of_0_2):
+    merged = pickles_of_0_2["report"].merge(new_report_like_format_1(["red"]))
+
+    assert merged.bits_per_byte == pytest.approx(8)
+    assert merged.columns["document_lost_bytes"].tolist() == [0, 0, 0, 0]
+
+
 def test_a_pickled_comparison_of_0_2_still_prints(pickles_of_0_2):
     assert "bits per token" in str(pickles_of_0_2["comparison"])
 
@@ -173,6 +225,10 @@ def test_a_pickled_report_of_0_3_keeps_its_figures_and_tokens(pickles_of_0_3):
     assert report.reference.perplexity == pytest.approx(128)
     assert report.documents[0].token_ids.tolist() == list(b"one fish")
     assert pickles_of_0_3["document"] == report.documents[2]
+
+
+def test_a_pickled_document_of_0_3_keeps_its_bits_per_byte(pickles_of_0_3):
+    assert pickles_of_0_3["document"].bits_per_byte == pytest.approx(8)
 
 
 def test_a_pickled_comparison_of_0_3_keeps_its_verdict(pickles_of_0_3):

@@ -146,6 +146,22 @@ def sentencepiece_processor():
     return sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_proto())
 
 
+def small_sentencepiece(sentences, **options):
+    """Return a SentencePiece tokenizer that knows only the characters or words of `sentences`."""
+    import sentencepiece
+
+    proto = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences),
+        model_writer=proto,
+        vocab_size=TOKENIZER_VOCAB_SIZE,
+        hard_vocab_limit=False,
+        minloglevel=2,  # Log only errors.
+        **options,
+    )
+    return sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+
+
 def transformers_tokenizer(template=None, **options):
     """Return `bpe(template)` as a tokenizer of transformers, which pads with the EOS."""
     from transformers import PreTrainedTokenizerFast

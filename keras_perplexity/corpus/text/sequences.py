@@ -53,8 +53,8 @@ def to_sequence(
                 "scored. Pass `bos_token_id`."
             )
     elif not joined.has_bos:
-        ids = np.concatenate([np.array([bos_id], "int32"), ids])
-        scored = np.concatenate([[True], scored])
+        ids = _prepend(bos_id, ids)
+        scored = _prepend(True, scored)
     # No window scores the first id. It is always marked alike, so that it cannot change the hash.
     scored[:1] = True
 
@@ -97,13 +97,20 @@ def _scored_after(prompt_length: int, length: int) -> np.ndarray:
     return scored
 
 
+def _prepend(first: int | bool, values: np.ndarray) -> np.ndarray:
+    longer = np.empty(len(values) + 1, values.dtype)
+    longer[0] = first
+    longer[1:] = values
+    return longer
+
+
 def _checked_copy(given: np.ndarray, vocabulary_size: int) -> np.ndarray:
     """Return a private copy: windows wait for their batch, and a reader may reuse its buffer."""
     ids = np.array(to_ids(given))
     # Read without a sign, a negative id is larger than any vocabulary.
-    wrong_positions = np.flatnonzero(ids.view("uint32") >= vocabulary_size)
-    if wrong_positions.size:
-        position = wrong_positions[0]
+    is_wrong = ids.view("uint32") >= vocabulary_size
+    if np.count_nonzero(is_wrong):
+        position = is_wrong.argmax()
         raise ValueError(
             f"{given[position]} at position {position} is not an id in the model's vocabulary "
             f"of {vocabulary_size}. Use the model's own tokenizer, and leave out padding. If "
@@ -114,7 +121,9 @@ def _checked_copy(given: np.ndarray, vocabulary_size: int) -> np.ndarray:
 
 def _hash_ids(ids: np.ndarray, scored: np.ndarray, *, has_bos: bool) -> int:
     """Hash the ids after the BOS, with the bits of unscored ones inverted, as reports store it."""
-    marked = np.where(scored, ids, ~ids)
+    marked = ids
+    if np.count_nonzero(scored) < len(scored):
+        marked = np.where(scored, ids, ~ids)
     if has_bos:
         marked = marked[1:]
     return _hash(marked.astype("<i4").tobytes())

@@ -6,6 +6,7 @@ from support.helpers import array, only
 from support.tiny_keras_hub import IGNORE_DROPPED_MASKS, TEXTS, gpt2_preprocessor, gpt2_tokenizer
 
 from keras_perplexity import token_bytes
+from keras_perplexity.corpus.text.tokenizers import Tokenizer
 
 pytestmark = [pytest.mark.hub, only("torch"), pytest.mark.filterwarnings(IGNORE_DROPPED_MASKS)]
 
@@ -51,6 +52,38 @@ def test_the_padding_of_a_tokenizer_is_not_scored(fixed_length_tokenizer, clean_
 
 def test_a_preprocessor_gives_its_start_token_and_cuts_nothing(preprocessor, clean_report):
     assert score(preprocessor) == clean_report
+
+
+def test_real_tokens_with_the_id_of_the_padding_are_scored(fixed_length_tokenizer, plain_tokenizer):
+    texts = ["!", "A name!"]
+
+    report = score(fixed_length_tokenizer, texts, bos_token_id=EOS_ID)
+
+    assert report == score(plain_tokenizer, texts, bos_token_id=EOS_ID)
+    assert fixed_length_tokenizer.sequence_length == 32
+
+
+def test_a_marker_is_no_text_and_no_second_bos(preprocessor):
+    report = score(preprocessor, "<|endoftext|>A name.")
+    plain = score(preprocessor, "A name.")
+
+    assert report.tokens == plain.tokens
+    assert report.bits_per_byte == plain.bits_per_byte
+
+
+def test_the_bos_and_eos_that_sentencepiece_adds_are_not_scored(sentencepiece_tokenizer):
+    import keras_hub
+
+    adding = keras_hub.tokenizers.SentencePieceTokenizer(
+        sentencepiece_proto(), add_bos=True, add_eos=True, sequence_length=32
+    )
+    bos_id = adding.token_to_id("<s>")
+
+    assert score(adding) == score(sentencepiece_tokenizer, bos_token_id=bos_id)
+
+
+def test_the_separator_of_gpt2_is_its_start_token(plain_tokenizer):
+    assert Tokenizer(plain_tokenizer, "text").document_separator == EOS_ID
 
 
 def test_truncation_by_a_tokenizer_is_refused(fixed_length_tokenizer):

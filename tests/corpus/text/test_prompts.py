@@ -2,7 +2,7 @@
 
 import pytest
 from support.completions import assert_completions_match_offsets
-from support.corpora import CHECK_CALLS, bigram, bpe, causal, digits, evaluate
+from support.corpora import BOS_ID, CHECK_CALLS, TEXT, bigram, bpe, causal, digits, evaluate
 from support.helpers import only
 
 pytestmark = only("numpy")
@@ -37,6 +37,21 @@ def test_a_window_that_holds_only_the_prompt_is_not_fed():
 
 def test_each_token_that_holds_part_of_a_completion_is_scored():
     assert_completions_match_offsets(bpe(), bigram(), count=1000)
+
+
+def test_a_function_without_offsets_scores_the_same_tokens_of_a_completion():
+    tokenizer = bpe()
+    cuts = range(40, 2000, 5)
+    prompts = [TEXT[cut - 40 : cut] for cut in cuts]
+    completions = [TEXT[cut : cut + 20] for cut in cuts]
+    options = {"prompts": prompts, "context_length": 64, "bos_token_id": BOS_ID}
+
+    def function(text):
+        return tokenizer.encode(text).ids
+
+    report = evaluate(completions, bigram(), tokenizer=function, **options)
+
+    assert report == evaluate(completions, bigram(), tokenizer=tokenizer, **options)
 
 
 def test_a_space_at_the_end_of_the_prompt_joins_the_first_token_of_the_completion():

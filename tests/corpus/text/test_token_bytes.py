@@ -6,6 +6,7 @@ from support.corpora import (
     TOKENIZER_VOCAB_SIZE,
     bpe,
     sentencepiece_processor,
+    small_sentencepiece,
     transformers_tokenizer,
 )
 from support.helpers import only
@@ -83,6 +84,25 @@ def test_wordpiece_is_refused_because_it_drops_spaces():
 
     with pytest.raises(ValueError, match="Cannot measure"):
         token_bytes(wordpiece)
+
+
+def test_sentencepiece_whose_spaces_fall_back_to_bytes_is_refused():
+    # A space would be the three bytes of "▁", which are also those of other characters.
+    tokenizer = small_sentencepiece(["one two three"], model_type="word", byte_fallback=True)
+
+    with pytest.raises(ValueError, match="a piece for a space"):
+        token_bytes(tokenizer)
+
+
+def test_its_conversion_to_the_library_tokenizers_is_refused_too():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    byte_pieces = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(byte_pieces, merges=[], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+
+    with pytest.raises(ValueError, match="a piece for a space"):
+        token_bytes(tokenizer)
 
 
 def test_a_function_is_refused_because_it_shows_no_vocabulary():

@@ -5,6 +5,7 @@ same on every backend, so it runs only on NumPy.
 """
 
 import functools
+from unittest import mock
 
 import keras
 import pytest
@@ -16,10 +17,14 @@ from support.corpora import (
     bpe,
     evaluate,
     sentencepiece_processor,
+    sentencepiece_proto,
+    small_sentencepiece,
     transformers_tokenizer,
     uniform,
 )
 from support.helpers import only
+
+from keras_perplexity.corpus.text.tokenizers import Tokenizer
 
 SHORT_TEXTS = ["", "An assignment, at once!"]
 ASCII_TEXTS = [*SHORT_TEXTS, TEXT[:90]]
@@ -87,6 +92,19 @@ def test_a_real_token_with_the_id_of_the_padding_is_scored(pad, pad_character):
         return pad(text, 64, pad_character).encode()
 
     assert score(to_padded_bytes, texts) == score(str.encode, texts)
+
+
+@only("numpy")
+def test_a_real_token_next_to_left_padding_is_scored_though_a_space_would_join_it():
+    tokenizer = bpe()
+    pad_id = tokenizer.token_to_id("(")
+    texts = ["A name", "(see above)"]
+
+    def padded(text):
+        ids = tokenizer.encode(text).ids
+        return [pad_id] * (32 - len(ids)) + ids
+
+    assert score(padded, texts) == score(tokenizer, texts)
 
 
 @only("numpy")
@@ -201,7 +219,108 @@ def test_a_tokenizer_may_know_only_the_words_of_its_corpus():
     assert score(tokenizer, "one fish fish").tokens == 3
 
 
+@only("numpy")
+def test_the_bos_and_eos_that_sentencepiece_adds_are_not_scored():
+    import sentencepiece
+
+    plain = sentencepiece_processor()
+    adding = sentencepiece.SentencePieceProcessor(
+        model_proto=sentencepiece_proto(), add_bos=True, add_eos=True
+    )
+
+    assert score(adding, bos_token_id=None) == score(plain, bos_token_id=plain.bos_id())
+
+
+@only("numpy")
+def test_a_word_model_of_sentencepiece_scores_a_text_that_ends_in_an_unknown_word():
+    tokenizer = small_sentencepiece(["one fish two fish"], model_type="word")
+
+    report = score(tokenizer, ["red", "one fish swims"], bos_token_id=tokenizer.bos_id())
+
+    assert [document.tokens for document in report.documents] == [1, 3]
+
+
+@only("numpy")
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_padding_of_the_library_tokenizers_is_not_scored(side, clean_report):
+    tokenizer = bpe("<s> $A </s>")
+    tokenizer.enable_padding(direction=side, length=99, pad_id=7)
+
+    assert score(tokenizer, bos_token_id=None) == clean_report
+
+
+@only("numpy")
+def test_special_tokens_that_a_partial_turns_off_give_no_bos():
+    tokenizer = functools.partial(transformers_tokenizer("<s> $A"), add_special_tokens=False)
+
+    assert score(tokenizer, bos_token_id=None).protocol.bos_token_id is None
+
+
+@only("numpy")
+def test_what_a_subclass_adds_by_itself_is_not_scored(clean_report):
+    from transformers import PreTrainedTokenizerFast
+
+    class AddsBos(PreTrainedTokenizerFast):
+        def __call__(self, text):
+            return [BOS_ID, *super().__call__(text)["input_ids"]]
+
+    assert score(AddsBos(tokenizer_object=bpe()), bos_token_id=None) == clean_report
+
+
+@only("numpy")
+def test_a_tokenizer_that_can_be_asked_sees_each_document_once_and_no_other_text():
+    tokenizer = transformers_tokenizer("<s> $A </s>")
+    encode = tokenizer._encode_plus
+
+    with mock.patch.object(tokenizer, "_encode_plus", side_effect=encode) as spy:
+        score(tokenizer, ["one", "two fish"])
+
+    assert [call.kwargs["text"] for call in spy.call_args_list] == ["one", "two fish"]
+
+
+# The token that separates documents.
+
+
+@only("numpy")
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        pytest.param({"bos_token": "<s>", "eos_token": "</s>"}, BOS_ID, id="both"),
+        pytest.param({"eos_token": "</s>"}, EOS_ID, id="only an EOS"),
+        pytest.param({}, None, id="neither"),
+    ],
+)
+def test_the_separator_is_the_named_bos_or_else_the_eos(names, expected):
+    tokenizer = Tokenizer(transformers_tokenizer(**names), "text")
+
+    assert tokenizer.document_separator == expected
+    assert tokenizer.start is None
+
+
+@only("numpy")
+def test_the_separator_of_sentencepiece_is_its_bos():
+    processor = sentencepiece_processor()
+
+    assert Tokenizer(processor, "text").document_separator == processor.bos_id()
+
+
+@only("numpy")
+def test_a_function_names_no_separator():
+    assert Tokenizer(str.encode, "text").document_separator is None
+
+
 # Truncation.
+
+
+def truncates_in_the_library_tokenizers():
+    tokenizer = bpe("<s> $A </s>")
+    tokenizer.enable_truncation(max_length=32)
+    return tokenizer
+
+
+def keeps_the_end_of_the_text():
+    tokenizer = bpe()
+    return lambda text: tokenizer.encode(text[-80:]).ids
 
 
 def truncates_on_the_right():
@@ -225,6 +344,8 @@ def truncates_the_text_itself():
 each_truncating_tokenizer = pytest.mark.parametrize(
     "make_tokenizer",
     [
+        truncates_in_the_library_tokenizers,
+        keeps_the_end_of_the_text,
         truncates_on_the_right,
         truncates_on_the_left_between_added_tokens,
         truncates_and_pads_without_a_mask,
@@ -271,3 +392,39 @@ def test_truncation_by_text_vectorization_is_refused():
 
     with pytest.raises(ValueError, match="output_sequence_length=None"):
         score(layer, "once " * 300)
+
+
+@only("tensorflow")
+def test_a_text_that_text_vectorization_strips_to_nothing_has_no_tokens():
+    layer = text_vectorization(output_sequence_length=32)
+
+    report = score(layer, ["...", "at once"])
+
+    assert [document.tokens for document in report.documents] == [0, 2]
+
+
+@only("tensorflow")
+def test_a_text_that_just_fills_text_vectorization_is_scored():
+    layer = text_vectorization(output_sequence_length=2)
+
+    assert score(layer, "at once").tokens == 2
+
+
+@only("tensorflow")
+@pytest.mark.parametrize(
+    ("text", "lost_bytes"),
+    [
+        pytest.param(" at  once", 0, id="spaces"),
+        pytest.param("At once", 1, id="a capital"),
+        pytest.param("at once!?", 2, id="punctuation"),
+        pytest.param("at noon", 4, id="an unknown word"),
+    ],
+)
+def test_text_vectorization_tells_what_it_loses(text, lost_bytes):
+    assert score(text_vectorization(), text).lost_bytes == lost_bytes
+
+
+@only("tensorflow")
+def test_text_vectorization_that_counts_words_is_refused():
+    with pytest.raises(ValueError, match="output_mode='count'"):
+        score(text_vectorization(output_mode="count"), "at once")

@@ -44,6 +44,13 @@ class Adapter(abc.ABC):
     def encode(self, text: str) -> Encoded:
         """Tokenize a text, or raise if the tokenizer cuts it short."""
 
+    def try_ids(self, part: str) -> np.ndarray:
+        """Return the ids of part of a text, or none if the tokenizer fails, as on half a word."""
+        try:
+            return self.encode(part).ids
+        except Exception:
+            return as_ids([])
+
     def count_tokens_before(self, encoded: Encoded, position: int) -> int | None:
         """Return how many tokens end at or before a position in the text, if that is known."""
         return None

@@ -41,7 +41,8 @@ class FunctionAdapter(Adapter):
         self._padding: Padding | None = None
         self._filler: _Filler | None = None
         self._frame = NO_FRAME
-        self._has_kept_additions = False
+        # For each result that was returned before the frame was known, a text that gave it.
+        self._provisional_texts: dict[tuple[int, ...], str] = {}
         # No text has been seen to be cut within these two limits.
         self._safe_characters = 0
         self._safe_tokens = 0
@@ -49,16 +50,17 @@ class FunctionAdapter(Adapter):
 
     def encode(self, text: str) -> Encoded:
         if not self.knows_prefix:
-            self._learn_late_from(text)
+            # The first texts may show nothing, as when each is one unknown word.
+            self._learn_from(text)
+        if not self.knows_prefix:
+            return Encoded(text, self._provisional_ids(text))
+        self._check_provisional_ids(text)
+        return Encoded(text, self._own_ids(text))
+
+    def _own_ids(self, text: str) -> np.ndarray:
         padded_ids = self._call(text)
         ids = self._remove_additions(padded_ids)
-        if not self.knows_prefix and self._is_only_padding(ids):
-            return Encoded(text, ids[:0])
         self._refuse_truncation(text, ids)
-        if not self.knows_prefix:
-            self._has_kept_additions = True
-            return Encoded(text, ids)
-
         if self._padding is not None:
             ids = self._restore_real_padding_ids(text, ids)
         elif shared_start(padded_ids, self._frame.prefix) < len(self._frame.prefix):
@@ -66,9 +68,10 @@ class FunctionAdapter(Adapter):
                 f"The tokenizer puts {self._frame.prefix.tolist()} before some texts, but not "
                 "before this one. Make it add no tokens, and pass `bos_token_id`."
             )
-        return Encoded(text, ids)
+        return ids
 
     def _call(self, text: str) -> np.ndarray:
+        # The function may reuse its buffer for the next text.
         return documents.read_ids(self._function(text)).values.copy()
 
     def _attempt(self, text: str) -> np.ndarray | None:
@@ -92,31 +95,41 @@ class FunctionAdapter(Adapter):
     # What the function adds.
 
     def _learn_from(self, text: str) -> None:
-        sample = text[:SAMPLE_LENGTH]
-        if self._padding is None:
-            self._padding = additions.find_padding(self._attempt, sample)
-        frame = additions.find_frame(self._attempt, sample, self._padding)
-        self.knows_prefix = frame is not None
-        if frame is not None:
-            self._frame = frame
-            self.prefix = [int(token_id) for token_id in frame.prefix]
+        found = additions.find(self._attempt, text[:SAMPLE_LENGTH])
+        self.knows_prefix = False
+        if found is None:
+            return
+        self._padding = found.padding or self._padding
+        if found.frame is not None:
+            self._frame = found.frame
+            self.prefix = [int(token_id) for token_id in found.frame.prefix]
+            self.knows_prefix = True
 
-    def _learn_late_from(self, text: str) -> None:
-        """The first texts may show nothing, as when each is one unknown word."""
-        self._learn_from(text)
-        if self._has_kept_additions and len(self._frame.suffix):
-            raise ValueError(
-                f"The tokenizer ends each text with {self._frame.suffix.tolist()}, which the "
-                "earlier documents were too short to show. Make it add no tokens, pass the "
-                "tokenizer itself and not a function, or put a longer document first."
-            )
-
-    def _is_only_padding(self, ids: np.ndarray) -> bool:
-        """Whether a text gave the same ids as the empty text, and too many for one token."""
-        if len(ids) <= _MAX_IDS_OF_ONE_TOKEN:
-            return False
+    def _provisional_ids(self, text: str) -> np.ndarray:
+        """Return the ids of a text that showed no frame, and note them to be checked later."""
+        ids = self._remove_additions(self._call(text))
+        # No repeat of the text gave more ids, so it has none beyond those of the empty text.
         ids_of_nothing = self._attempt_own_ids("")
-        return ids_of_nothing is not None and np.array_equal(ids, ids_of_nothing)
+        if ids_of_nothing is not None and np.array_equal(ids, ids_of_nothing):
+            ids = ids[:0]
+        self._refuse_truncation(text, ids)
+        self._provisional_texts[tuple(ids.tolist())] = text
+        return ids
+
+    def _check_provisional_ids(self, text: str) -> None:
+        """Now that the frame is known, raise if an earlier text was given other than its ids."""
+        for given_ids, earlier_text in self._provisional_texts.items():
+            if self._padding is not None and self._filler is None:
+                self._filler = self._find_filler(text, self._padding)
+            own_ids = self._own_ids(earlier_text).tolist()
+            # A BOS that was left in did no harm, as no second one was added.
+            if list(given_ids) not in (own_ids, self.prefix + own_ids):
+                raise ValueError(
+                    "The tokenizer pads or adds tokens in a way that the earlier documents were "
+                    "too short to show. Make it add none, pass the tokenizer itself and not a "
+                    "function, or put a longer document first."
+                )
+        self._provisional_texts.clear()
 
     # Real tokens that have the padding's id, as "!" has in KerasHub's GPT-2.
 
@@ -140,11 +153,15 @@ class FunctionAdapter(Adapter):
     def _find_filler(self, text: str, padding: Padding) -> _Filler | None:
         """Choose a word of the text, with a separator that makes it a token of its own."""
         sample = text[:SAMPLE_LENGTH]
-        for word in re.findall(r"\w+", sample) + sample.split():
+        words = [*re.findall(r"\w+", sample), *sample.split(), *additions.beginnings(sample * 2)]
+        # A space joins the token after it, so it is the first choice only before the filler.
+        first_choices = ["", "\n"] if padding.on_left else [" "]
+        separators = first_choices + additions.separators_in(sample)
+        for word in words:
             word_ids = self._attempt_own_ids(word)
             if word_ids is None or len(word_ids) == 0 or padding.token_id in word_ids:
                 continue
-            for separator in [" ", *additions.separators_in(sample)]:
+            for separator in separators:
                 filler = word + separator if padding.on_left else separator + word
                 longer = self._ids_with_filler(word, filler, padding)
                 if longer is not None and len(longer) > len(word_ids):

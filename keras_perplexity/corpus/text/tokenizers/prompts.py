@@ -3,8 +3,6 @@
 The two are tokenized together, because a token may hold part of each. That one is scored.
 """
 
-import numpy as np
-
 from keras_perplexity.corpus.text.tokenizers.adapter import (
     Adapter,
     Encoded,
@@ -34,7 +32,7 @@ def count_prompt_tokens(adapter: Adapter, whole: Encoded, prompt: str) -> int:
 
 def _count_without_offsets(adapter: Adapter, whole: Encoded, prompt: str) -> int:
     # If the ids end in those of the completion alone, no token holds part of both.
-    completion_ids = _attempt(adapter, whole.text[len(prompt) :])
+    completion_ids = adapter.try_ids(whole.text[len(prompt) :])
     if len(completion_ids) and shared_end(whole.ids, completion_ids) == len(completion_ids):
         count = len(whole.ids) - len(completion_ids)
     else:
@@ -43,16 +41,8 @@ def _count_without_offsets(adapter: Adapter, whole: Encoded, prompt: str) -> int
     # A token that also begins a shorter prompt holds nothing of the completion.
     shortest_end = max(0, len(prompt) - _MAX_CHANGED_CHARACTERS)
     for end in range(len(prompt) - 1, shortest_end, -1):
-        shorter_ids = _attempt(adapter, prompt[:end])
+        shorter_ids = adapter.try_ids(prompt[:end])
         count = max(count, shared_start(whole.ids, shorter_ids))
         if 0 < len(shorter_ids) < count:
             break
     return count
-
-
-def _attempt(adapter: Adapter, text: str) -> np.ndarray:
-    """Return the ids of part of a text, or none if the tokenizer fails, as on half a word."""
-    try:
-        return adapter.encode(text).ids
-    except Exception:
-        return np.zeros(0, "int32")

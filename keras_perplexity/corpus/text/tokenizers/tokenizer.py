@@ -23,6 +23,9 @@ class TextSize(NamedTuple):
     """How many of the bytes the ids do not hold, as far as the tokenizer can tell."""
 
 
+_NO_TEXT = TextSize(bytes=0, words=0, characters=0, lost_bytes=0)
+
+
 class TokenizedText(NamedTuple):
     ids: np.ndarray
     """Those of the prompt and the document, not yet checked against a vocabulary."""
@@ -64,7 +67,7 @@ class Tokenizer:
         """Tokenize a document after its prompt, which may be empty."""
         text = prompt + document
         if not text:
-            return TokenizedText(as_ids([]), 0, has_bos=False, size=TextSize(0, 0, 0, 0))
+            return TokenizedText(as_ids([]), prompt_length=0, has_bos=False, size=_NO_TEXT)
         whole = self._adapter.encode(text)
         may_hold_added_bos = not self._adapter.knows_prefix
         self._refuse_late_prefix(bos_id)
@@ -113,7 +116,7 @@ class Tokenizer:
         if name is None or bos_id == self._adapter.unknown_id:
             return None
         marker = name.group(1)
-        if self._adapter.encode(marker).ids.tolist() != [bos_id]:
+        if self._adapter.try_ids(marker).tolist() != [bos_id]:
             return None
         return marker
 

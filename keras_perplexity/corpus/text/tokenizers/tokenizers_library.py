@@ -21,16 +21,17 @@ from keras_perplexity.corpus.text.tokenizers.adapter import (
 PLACEHOLDER_ID = 2**31 - 1
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+_UNKNOWN_ID_FIELD = re.compile(rb'"unk_id":\s*(\d+)')
 
 
 class TokenizersAdapter(Adapter):
     """Such a tokenizer names a BOS or an EOS only by putting it around each text."""
 
-    def __init__(self, tokenizer: Any, *, unigram_unknown_id: int | None = None) -> None:
+    def __init__(self, tokenizer: Any) -> None:
         super().__init__()
         self._tokenizer = tokenizer
         self._lost_characters = lost_text.LostCharacters(self._is_lost)
-        self.unknown_id = self._find_unknown_id(unigram_unknown_id)
+        self.unknown_id = self._find_unknown_id()
         for token_id, token in tokenizer.get_added_tokens_decoder().items():
             if token.special:
                 self.markers[token_id] = token.content
@@ -85,16 +86,17 @@ class TokenizersAdapter(Adapter):
         encoding.pad(1, pad_id=PLACEHOLDER_ID)
         return post_processor.process(encoding).ids
 
-    def _find_unknown_id(self, unigram_unknown_id: int | None) -> int | None:
+    def _find_unknown_id(self) -> int | None:
         model = self._tokenizer.model
         if hasattr(model, "unk_token"):
             if model.unk_token is None:
                 return None
             return self._tokenizer.token_to_id(model.unk_token)
-        if unigram_unknown_id is not None:
-            return unigram_unknown_id
-        # A Unigram model tells it only in its description, which is slow to write and to read.
-        return json.loads(self._tokenizer.to_str())["model"].get("unk_id")
+        # A Unigram model tells it only in its JSON, all of which would be slow to parse.
+        field = _UNKNOWN_ID_FIELD.search(model.__getstate__())
+        if field is None:
+            return None
+        return int(field.group(1))
 
     def _unknown_bytes(self, encoded: Encoded) -> int:
         if self.unknown_id is None:

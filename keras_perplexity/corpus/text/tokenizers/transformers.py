@@ -29,9 +29,7 @@ class TransformersAdapter(Adapter):
 
         self._backend: TokenizersAdapter | None = None
         if hasattr(tokenizer, "backend_tokenizer"):
-            self._backend = TokenizersAdapter(
-                tokenizer.backend_tokenizer, unigram_unknown_id=tokenizer.unk_token_id
-            )
+            self._backend = TokenizersAdapter(tokenizer.backend_tokenizer)
             self.prefix = self._backend.prefix
             self.unknown_id = self._backend.unknown_id
         else:
