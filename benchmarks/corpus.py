@@ -204,7 +204,9 @@ def measure_multiple_choice(model: Any, ids: np.ndarray) -> WorkRow:
     assert math.isclose(ours(), loop(), rel_tol=LOOP_RTOL)
 
     times = {"ours": time_call(ours), "loop": time_call(loop)}
-    work = f"{QUESTION_COUNT} prompts of {PROMPT_LENGTH} tokens, {ANSWERS_PER_QUESTION} answers each"
+    work = (
+        f"{QUESTION_COUNT} prompts of {PROMPT_LENGTH} tokens, {ANSWERS_PER_QUESTION} answers each"
+    )
     return WorkRow(work=f"distilgpt2, {work}", ms=times)
 
 

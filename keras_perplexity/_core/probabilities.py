@@ -19,12 +19,12 @@ from keras_perplexity._backends.arrays import (
 )
 from keras_perplexity._backends.base import Size
 
-MIN_VOCAB_SIZE = 8
+MIN_CLASSES_TO_TELL = 8
 """With fewer classes, a row of logits could well be a distribution by chance."""
 
 # Nearly all logits give themselves away in their first few values, which are negative or sum to
 # clearly more than 1. That saves reading on.
-_PREFIX_SIZE = MIN_VOCAB_SIZE
+_PREFIX_SIZE = MIN_CLASSES_TO_TELL
 _MAX_PREFIX_SUM = 1.1
 
 # A softmax's sum misses 1 by the rounding of its dtype, and by that of a long float32 sum.
@@ -36,7 +36,7 @@ _TYPICAL_VOCAB_SIZE = 2**16  # This stands in for a size that is unknown at trac
 def are_probabilities(logits: Array, scored: Array) -> Array:
     """Whether the first and the last scored row are distributions, and so not logits."""
     vocab_size = logits.shape[-1]
-    if 0 in tuple(logits.shape) or (vocab_size is not None and vocab_size < MIN_VOCAB_SIZE):
+    if 0 in tuple(logits.shape) or (vocab_size is not None and vocab_size < MIN_CLASSES_TO_TELL):
         return False
     if len(scored.shape) == 0:  # A single token's row gets an axis to be picked from.
         return are_probabilities(logits[None], scored[None])
@@ -71,7 +71,7 @@ def _check_on_tensors(logits: Array, scored: Array) -> Array:
     # XLA stores whatever a branch is given, so the rows are read before it.
     rows = _read_rows(logits, positions)
     prefixes_fit = xp.all(_sum_unless_negative(rows[:, :_PREFIX_SIZE]) <= _MAX_PREFIX_SUM)
-    is_possible = (vocab_size >= MIN_VOCAB_SIZE) & prefixes_fit
+    is_possible = (vocab_size >= MIN_CLASSES_TO_TELL) & prefixes_fit
     return backend.cond(
         is_possible,
         if_true=lambda: _are_distributions(rows, _tolerance(logits)),

@@ -24,6 +24,7 @@ _BATCH_TOKENS_WITH_PREFIXES = 4 * BATCH_TOKENS
 # So a window waits only while this many batches' worth of windows are read.
 _MAX_WAIT_IN_BATCHES = 8
 
+_SIZES_PER_DOUBLING = 4
 _MIN_STEP_FOR_FEW_SHAPES = 16  # Rounded sizes are multiples of this.
 
 
@@ -79,16 +80,13 @@ class _Bucket:
     row_of_window: list[int] = dataclasses.field(default_factory=list)
     row_of_inputs: dict[bytes, int] = dataclasses.field(default_factory=dict)
 
-    def add(self, window: Window) -> bool:
-        """Add the window and return True, unless it needs a row and there is none left."""
-        inputs = window.inputs.tobytes()
-        if inputs not in self.row_of_inputs:
-            if self.num_rows == self.capacity:
-                return False
-            self.row_of_inputs[inputs] = self.num_rows
+    def can_take(self, window: Window) -> bool:
+        return self.num_rows < self.capacity or window.inputs.tobytes() in self.row_of_inputs
+
+    def add(self, window: Window) -> None:
+        row = self.row_of_inputs.setdefault(window.inputs.tobytes(), self.num_rows)
         self.windows.append(window)
-        self.row_of_window.append(self.row_of_inputs[inputs])
-        return True
+        self.row_of_window.append(row)
 
     def has_room_for(self, group: prefixes.Group) -> bool:
         """A group that shares a prefix is not cut in two, as its prefix would then run twice."""
@@ -105,8 +103,8 @@ def round_up(size: int, *, few_shapes: bool) -> int:
     if few_shapes:
         step = max(_MIN_STEP_FOR_FEW_SHAPES, next_power_of_two)
     else:
-        # A doubling spans half of that power, so this gives four sizes: 40, 48, 56 and 64.
-        step = max(1, next_power_of_two // 8)
+        # A doubling spans half of that power. Above 32, this gives 40, 48, 56 and 64.
+        step = max(1, next_power_of_two // (2 * _SIZES_PER_DOUBLING))
     steps = (size + step - 1) // step
     return steps * step
 
@@ -142,14 +140,17 @@ class _Buckets:
             yield self._empty(bucket)
             bucket = None
         for window in group.windows:
-            if bucket is None or not bucket.add(window):
-                if bucket is not None:
-                    yield self._empty(bucket)
+            if bucket is not None and not bucket.can_take(window):
+                yield self._empty(bucket)
+                bucket = None
+            if bucket is None:
                 bucket = _Bucket(key, self._capacity(key), opened_at=self._batches_read)
-                bucket.add(window)
                 self._waiting[key] = bucket
+            bucket.add(window)
             self._batches_read += 1 / bucket.capacity
-        if bucket is not None and len(bucket.windows) < len(group.windows):
+        assert bucket is not None
+        group_was_cut = len(bucket.windows) < len(group.windows)
+        if group_was_cut:
             # The model keeps only its last prefix, so the rest of the group must follow at once.
             yield self._empty(bucket)
 
@@ -174,8 +175,8 @@ class _Buckets:
         # A row that runs alone gains nothing from padding, unless that saves a compilation.
         padding_helps = shapes.few_shapes or shapes.batch_size != 1
         if padding_helps and length <= shapes.max_padded_length:
-            # Only what follows a shared prefix is rounded. Few groups have prefixes of one length,
-            # so it is rounded coarsely.
+            # Only what follows a shared prefix is rounded. Groups rarely have prefixes of equal
+            # length, so it is rounded coarsely, which lets more of them share a bucket.
             few_shapes = shapes.few_shapes or shared_length > 0
             rounded = shared_length + round_up(length - shared_length, few_shapes=few_shapes)
             length = min(rounded, shapes.max_padded_length, shapes.max_length)

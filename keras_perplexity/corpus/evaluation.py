@@ -107,11 +107,14 @@ def evaluate_corpus(
         adapters = [x for x in (adapter, reference_adapter) if x is not None]
         sizes = _read_sizes(adapters, context_length, stride, batch_size)
         if from_logits is None:
-            from_logits = head is None and any(x.gives_logits for x in adapters)
+            from_logits = head is None and adapter.gives_logits
         if tokenizer is None:
             tokenizer = tokenizers.carried_by(adapter.model)
         reader = Reader(documents, prompts, tokenizer)
-        if bos_token_id is None and context_length is None and prompts is None:
+        # A user who sets the context is spelling out a protocol, often to match a published figure.
+        # No BOS is added to that unasked, nor before a prompt, which is fed as it is written.
+        uses_model_defaults = context_length is None and prompts is None
+        if bos_token_id is None and uses_model_defaults:
             bos_token_id = _default_bos(reader, adapter)
 
         with _inference_mode(model, head, reference):
@@ -217,13 +220,12 @@ def _make_scorer(
     """Check the model and any reference, which runs each of them a few times."""
 
     def check(adapter: ModelAdapter, head: Model | None) -> LanguageModel:
-        rows_that_fit = max(1, batching.BATCH_TOKENS // (adapter.fixed_length or 1))
         return LanguageModel(
             adapter,
             head=head,
             from_logits=from_logits,
             context_length=sizes.context_length,
-            max_rows=sizes.batch_size or rows_that_fit,
+            max_rows=_batch_size([adapter], sizes),
         )
 
     model = check(adapter, head)
@@ -235,9 +237,8 @@ def _batch_shapes(models: list[LanguageModel], sizes: _Sizes) -> batching.BatchS
     """Return the shapes of batch that all the models can take."""
     adapters = [model.adapter for model in models]
     max_length = _least(sizes.context_length, *(x.positions for x in adapters))
-    fixed_batch_sizes = [x.fixed_rows for x in adapters if x.fixed_rows is not None]
     shapes = batching.BatchShapes(
-        batch_size=min(fixed_batch_sizes, default=sizes.batch_size),
+        batch_size=_batch_size(adapters, sizes),
         # A model of a fixed length pads to it anyway, so shorter batches would save it nothing.
         min_length=min(x.fixed_length or 1 for x in adapters),
         max_length=max_length,
@@ -246,8 +247,21 @@ def _batch_shapes(models: list[LanguageModel], sizes: _Sizes) -> batching.BatchS
         shares_prefixes=all(x.run_after_prefix is not None for x in adapters),
     )
     if any(model.depends_on_batch for model in models):
-        return shapes._replace(batch_size=1, max_padded_length=0, shares_prefixes=False)
+        shapes = shapes._replace(batch_size=1)
+    if not all(model.may_be_padded for model in models):
+        shapes = shapes._replace(max_padded_length=0, shares_prefixes=False)
     return shapes
+
+
+def _batch_size(adapters: list[ModelAdapter], sizes: _Sizes) -> int | None:
+    """Return the most rows in a call, or None if that depends on the length of the windows."""
+    fixed_rows = [x.fixed_rows for x in adapters if x.fixed_rows is not None]
+    if fixed_rows:
+        return min(fixed_rows)
+    fixed_lengths = [x.fixed_length for x in adapters if x.fixed_length is not None]
+    if sizes.batch_size is None and fixed_lengths:
+        return max(1, batching.BATCH_TOKENS // max(fixed_lengths))
+    return sizes.batch_size
 
 
 def _least(*limits: int | None) -> int:
@@ -258,7 +272,7 @@ def _read_windows(
     reader: Reader, protocol: Protocol, ledger: Ledger, *, max_length: int
 ) -> Iterator[windows.Window]:
     """Yield the windows of each document, once the ledger has been told to expect them."""
-    for index, sequence in enumerate(reader.sequences(protocol)):
+    for index, (sequence, items_done) in enumerate(reader.sequences(protocol)):
         document_windows = windows.cut(index, sequence.ids, sequence.scored, protocol)
         for window in document_windows:
             if window.length > max_length:
@@ -267,7 +281,7 @@ def _read_windows(
                     f"model has only {max_length} positions. Lower it. To measure past them on "
                     "purpose, raise `max_position_embeddings` in the model's configuration."
                 )
-        ledger.open_document(sequence.facts, len(document_windows))
+        ledger.open_document(sequence.facts, len(document_windows), items_done)
         yield from document_windows
 
 

@@ -32,6 +32,7 @@ def _how_to_skip(container: Container, items_done: int) -> str:
         return f"evaluate `{{name: rows[{items_done}:] for name, rows in documents.items()}}`"
     advice = f"evaluate `itertools.islice(documents, {items_done}, None)`"
     if container is Container.OPEN_FILE:
-        # A slice is no longer a file, so the line ends of a binary one would stay as they are.
+        # `islice` hides that this is a file, so its line ends would not be turned into LF here.
+        # Text mode does that.
         return f"open the file again in text mode, with the default `newline`, {advice}"
     return advice

@@ -18,7 +18,6 @@ from keras_perplexity.corpus.report.protocol import Protocol
 from keras_perplexity.corpus.report.report import Report
 from keras_perplexity.corpus.scorer import BatchFigures
 from keras_perplexity.corpus.text.corpora import MID_ITEM
-from keras_perplexity.corpus.text.reader import ITEMS_DONE
 from keras_perplexity.corpus.windows import Window
 
 # Every quantity is summed for each window. Only these are also summed for each position.
@@ -64,16 +63,22 @@ class _Checkpoint(NamedTuple):
     position_sums: _PositionSums
 
 
+# The type codes of the `array` module.
+_INT32 = "i"
+_INT64 = "q"
+_FLOAT64 = "d"
+
+
 class _GrowingColumns(dict[str, array.array]):
     """Columns that start empty when first used, and take at most 8 bytes for each value."""
 
     def __missing__(self, name: str) -> array.array:
         if name == "token_id":
-            type_code = "i"  # Ids fit in 32 bits. Only the report widens them.
+            type_code = _INT32  # Ids fit in 32 bits. Only the report widens them.
         elif name.startswith("window_") or dtype_of(name) == "float64":
-            type_code = "d"  # The sums of windows are floats even where they count.
+            type_code = _FLOAT64  # The sums of windows are floats even where they count.
         else:
-            type_code = "q"
+            type_code = _INT64
         self[name] = array.array(type_code)
         return self[name]
 
@@ -105,14 +110,13 @@ class Ledger:
         """How many items of the user's container those documents came in."""
         return self._done.items
 
-    def open_document(self, facts: dict[str, int], window_count: int) -> None:
+    def open_document(self, facts: dict[str, int], window_count: int, items_done: int) -> None:
         """Expect the next document.
 
-        Its `facts` become its row of the `document_*` columns, except for `ITEMS_DONE`. Without
-        that one, the document is an item of its own.
+        Args:
+            facts: These become its row of the `document_*` columns.
+            items_done: Where a run can be resumed after it. See `corpora.Row`.
         """
-        facts = facts.copy()
-        items_done = facts.pop(ITEMS_DONE, self.documents_read + 1)
         document = _OpenDocument(
             facts, window_count, items_done, waiting_windows={}, position_sums={}
         )

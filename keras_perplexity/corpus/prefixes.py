@@ -34,9 +34,9 @@ def groups_by_prefix(windows: Iterable[Window], max_length: int) -> Iterator[Gro
     shared_length = 0
     try:
         for window in windows:
-            own_length = _unscored_length(window) if window.length <= max_length else 0
+            shareable = _unscored_length(window) if window.length <= max_length else 0
             if members:
-                common = _common_length(members[0], window, limit=min(shared_length, own_length))
+                common = _common_length(members[0], window, limit=min(shared_length, shareable))
                 # Joining saves this window the common part, and costs each member the rest.
                 cost = len(members) * (shared_length - common)
                 if common > cost and len(members) < _MAX_GROUP_SIZE:
@@ -45,7 +45,7 @@ def groups_by_prefix(windows: Iterable[Window], max_length: int) -> Iterator[Gro
                     continue
                 yield from _close(members, shared_length)
             members = [window]
-            shared_length = own_length
+            shared_length = shareable
     except Exception:
         # A document cannot be read. Those before it are still scored, for the partial report.
         yield from _close(members, shared_length)

@@ -178,7 +178,7 @@ class Scorer:
         for start in range(0, len(scored_positions), full_size):
             positions = scored_positions[start : start + full_size]
             if is_lazy and few_shapes:
-                # Lazy rows cost nothing unless they are scored, so one shape serves every block.
+                # `LazyLogits` skips rows of weight 0, so padding every block to one shape is free.
                 size = full_size
             else:
                 size = min(full_size, round_up(len(positions), few_shapes=few_shapes))

@@ -253,7 +253,7 @@ def test_documents_of_every_length_make_batches_of_few_lengths():
     class RecordLength(keras.Model):
         def call(self, ids):
             lengths.add(ids.shape[1])
-            return keras.ops.zeros((*ids.shape, 2))
+            return keras.ops.full((*ids.shape, 2), 0.1)
 
     model = RecordLength()
     model.jit_compile = False

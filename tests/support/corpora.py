@@ -30,7 +30,7 @@ BOS_ID = 0
 EOS_ID = 1
 """The id of `</s>` in `bpe`."""
 
-CHECK_CALLS = 3
+CHECK_CALLS = 4
 """How often `evaluate_corpus` calls a function to check it, before the first window."""
 
 # The short texts are repeated in training, so that their characters get tokens of their own.

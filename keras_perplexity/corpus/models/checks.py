@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._core.errors import wrong_kind_message
-from keras_perplexity._core.probabilities import MIN_VOCAB_SIZE
+from keras_perplexity._core.probabilities import MIN_CLASSES_TO_TELL
 from keras_perplexity.corpus.models.distances import (
     ACCELERATOR_ROUNDING,
     FLOAT32_ROUNDING,
@@ -53,15 +53,21 @@ def make_probe(length: int, vocab_size: int) -> Probe:
     rng = np.random.default_rng(0)
     offsets = rng.permutation(max(num_ids, length))[:length]
 
+    def to_ids(offsets: np.ndarray) -> np.ndarray:
+        return (first_id + offsets % num_ids).astype("int32")
+
     def changed_from(start: int) -> np.ndarray:
         changed = offsets.copy()
         changed[start:] += rng.integers(1, max(num_ids, 2), size=length - start)
-        return (first_id + changed % num_ids).astype("int32")
+        return to_ids(changed)
 
+    # An early change shows a model that looks far ahead. The late one has more positions before it.
+    a_third_in = max(1, round(length / 3))
+    last = max(1, length - 1)
     return Probe(
-        base=changed_from(length),
-        changed_early=changed_from(max(1, (length + 1) // 3)),
-        changed_late=changed_from(max(1, length - 1)),
+        base=to_ids(offsets),
+        changed_early=changed_from(a_third_in),
+        changed_late=changed_from(last),
         unrelated=changed_from(0),
     )
 
@@ -69,7 +75,7 @@ def make_probe(length: int, vocab_size: int) -> Probe:
 class Findings(NamedTuple):
     vocab_size: int
     is_16_bits: bool
-    device_type: str
+    is_on_cpu: bool
     depends_on_batch: bool
     """Whether a row's output changes with what else is in the call, padding included."""
 
@@ -91,15 +97,16 @@ def check_model(
     first_output = run(ids[:rows])
     later_outputs = [run(ids[start : start + rows]) for start in range(rows, PROBE_ROWS, rows)]
     outputs = np.concatenate([sample(x) for x in (first_output, *later_outputs)])[:PROBE_ROWS]
+    base_output = outputs[0]
     in_16_bits = is_16_bits(first_output)
 
     # A row that keeps its output among other rows proves the model repeatable too.
-    depends_on_batch = not _keeps_output_among_others(run, probe, base_output=outputs[0], rows=rows)
-    noise = distances(outputs[0], outputs[1]).max()
+    depends_on_batch = not _keeps_output_among_others(run, probe, base_output, rows=rows)
+    noise = _noise(outputs)
     if depends_on_batch:
         repeated = sample(run(ids[:rows]))
         _refuse_random(name, outputs[:rows], repeated, in_16_bits=in_16_bits)
-        noise = max(noise, distances(outputs[0], repeated[0]).max())
+        noise = max(noise, distances(base_output, repeated[0]).max())
 
     if _looks_ahead(probe, outputs, max(FLOAT32_ROUNDING, _MIN_LEAK_OVER_NOISE * noise)):
         if rows == PROBE_ROWS or _looks_ahead_within_a_call(predict, probe, outputs):
@@ -112,14 +119,20 @@ def check_model(
         depends_on_batch = True
 
     vocab_size = int(first_output.shape[-1])
-    if from_logits and vocab_size < MIN_VOCAB_SIZE and _are_distributions(outputs):
+    if from_logits and vocab_size < MIN_CLASSES_TO_TELL and _are_distributions(outputs):
         raise ValueError(wrong_kind_message(f"The output of `{name}`", from_logits=True))
-    device_type = backend.device_type(first_output) if backend.is_tensor(first_output) else "cpu"
-    return Findings(vocab_size, in_16_bits, device_type, depends_on_batch)
+    is_on_cpu = not backend.is_tensor(first_output) or "cpu" in backend.device_type(first_output)
+    return Findings(vocab_size, in_16_bits, is_on_cpu, depends_on_batch)
+
+
+def _noise(outputs: np.ndarray) -> float:
+    """Return how far apart the outputs for the two equal rows of the causality batch are."""
+    base, base_again, _, _ = outputs
+    return distances(base, base_again).max()
 
 
 def _keeps_output_among_others(
-    run: Predict, probe: Probe, *, base_output: np.ndarray, rows: int
+    run: Predict, probe: Probe, base_output: np.ndarray, *, rows: int
 ) -> bool:
     """Whether two rows each give the same output beside each other as they do apart.
 
@@ -131,6 +144,7 @@ def _keeps_output_among_others(
         return False
     if rows == 1:
         return True
+    # `run` repeats this row, so it also stands second, as it does in `together`.
     apart = sample(run(probe.unrelated[None]))
     return bool(distances(apart[1], together[1]).max() <= FLOAT32_ROUNDING)
 
@@ -176,8 +190,8 @@ def _looks_ahead_within_a_call(predict: Predict, probe: Probe, separate: np.ndar
         outputs = sample(predict(probe.causality_batch()))
     except Exception:  # The model takes no more rows.
         return _looks_ahead(probe, separate, _QUANTIZATION_NOISE)
-    noise = distances(outputs[0], outputs[1]).max()
-    return _looks_ahead(probe, outputs, max(FLOAT32_ROUNDING, _MIN_LEAK_OVER_NOISE * noise))
+    tolerance = max(FLOAT32_ROUNDING, _MIN_LEAK_OVER_NOISE * _noise(outputs))
+    return _looks_ahead(probe, outputs, tolerance)
 
 
 def _are_distributions(outputs: np.ndarray) -> bool:

@@ -20,6 +20,9 @@ from keras_perplexity.corpus.models.distances import distances, sample
 
 _logger = logging.getLogger("keras_perplexity.corpus")
 
+# The comparison of two starts takes a median, so most of their positions must differ.
+_MIN_DISTINCT_IDS = 5
+
 # Confirming the cache costs a whole window, so it is done again only for this much more length.
 _CACHE_RECHECK_FACTOR = 1.25
 
@@ -52,13 +55,13 @@ class Feeder:
         self._rounding = rounding
         _, self._probe_length = probe_ids.shape
 
-        # Up to the first length, a row's output does not depend on the input's length. From the
-        # second on, it does. The lengths in between have not been met yet.
+        # Up to this length, a row's output has proved not to depend on the length of the input.
         self._independent_up_to: float = self._probe_length
+        # From this length on, it is known to depend on it.
         self._dependent_from: float = math.inf
         if adapter.fixed_length is not None:  # Every call has that one length.
             self._independent_up_to = math.inf
-        if adapter.max_padded_length:
+        if adapter.max_padded_length is not None:
             self._dependent_from = adapter.max_padded_length + 1
         self._longest_since_reset = 0
 
@@ -99,11 +102,17 @@ class Feeder:
     def _starts_as_a_short_input(self, rows: Rows, output: Array) -> bool:
         """Whether the first row's first positions get the same output when they are fed alone."""
         start = np.s_[0, : self._probe_length]
-        # The call has the probe's shape, which the model is known to take.
+        if len(set(rows.ids[start][rows.padding_mask[start]])) < _MIN_DISTINCT_IDS:
+            # Positions make no difference among equal tokens, so the probe's take their place.
+            rows = Rows(rows.ids.copy(), rows.padding_mask.copy(), shared_length=0)
+            rows.ids[start] = self._probe_ids[0]
+            rows.padding_mask[start] = True
+            output = self._call(rows.ids, rows.padding_mask)
+        # This call has the probe's shape, which the model is known to take.
         ids = np.resize(rows.ids[start], self._probe_ids.shape)
         padding_mask = np.resize(rows.padding_mask[start], self._probe_ids.shape)
         short_output = self._call(ids, padding_mask)
-        self._longest_since_reset = 0
+        self._longest_since_reset = 0  # Any short call resets dynamic NTK scaling.
         is_real = rows.padding_mask[start]
         return self._agree(sample(short_output[0])[is_real], sample(output[start])[is_real])
 
@@ -176,7 +185,8 @@ class Feeder:
 
     def _fails_on_length(self, length: int, error: Exception) -> bool:
         """Whether the model fails on any input of this length, but not on a short one."""
-        if length <= self._probe_length or "memory" in repr(error).lower():
+        is_out_of_memory = "memory" in repr(error).lower()  # Each framework has its own class.
+        if length <= self._probe_length or is_out_of_memory:
             return False
         return self._runs_on(self._probe_length) and not self._runs_on(length)
 

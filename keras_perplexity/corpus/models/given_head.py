@@ -27,8 +27,9 @@ def check_given_head(adapter: ModelAdapter, head: Head, ids: np.ndarray, hidden:
             raise _leaves_out(f"{name}={soft_cap}, which caps its logits")
     if backend.name != "torch" or not _is_bare_linear(head, hidden):
         return
-    for name, scale in adapter.logit_scales.items():
-        raise _leaves_out(f"{name}={scale}, which scales its logits")
+    if adapter.logit_scales:
+        settings = [f"{name}={scale}" for name, scale in adapter.logit_scales.items()]
+        raise _leaves_out(f"{' and '.join(settings)}, which scales its logits")
     if adapter.needs_more_than_a_linear_head(ids):
         raise _leaves_out("further steps before or after its output layer")
 

@@ -35,7 +35,8 @@ class LanguageModel:
     Attributes:
         adapter: What the model says of itself.
         vocabulary_size: The number of classes that it predicts.
-        depends_on_batch: Whether each window must be fed alone and unpadded.
+        depends_on_batch: Whether each window must be fed alone.
+        may_be_padded: Whether windows may be padded, and share the cache of a prompt.
     """
 
     def __init__(
@@ -45,12 +46,12 @@ class LanguageModel:
         head: Model | None,
         from_logits: bool,
         context_length: int,
-        max_rows: int,
+        max_rows: int | None,
     ) -> None:
         """
         Args:
             head: The user's `head`, for a model that returns hidden states.
-            max_rows: The most rows that a call of the checks may have.
+            max_rows: The most rows that a call of the checks may have, if there is a limit.
         """
         self.adapter = adapter
         self.name = adapter.name
@@ -62,13 +63,14 @@ class LanguageModel:
                 f"{adapter.fixed_length}."
             )
 
-        rows = min(checks.PROBE_ROWS, adapter.fixed_rows or max_rows)
+        rows = min(checks.PROBE_ROWS, max_rows or checks.PROBE_ROWS)
         length = min(checks.PROBE_LENGTH, context_length, adapter.positions or context_length)
         probe = checks.make_probe(length, self._input_vocab_size(rows, length))
         self._probe_ids = probe.causality_batch()[:rows]
         findings = self._check(probe, rows)
         self.vocabulary_size = findings.vocab_size
         self.depends_on_batch = findings.depends_on_batch
+        self.may_be_padded = self._may_be_padded(findings)
         self._rounding = self._find_rounding(findings)
 
         split = self._split()
@@ -135,14 +137,28 @@ class LanguageModel:
             check_given_head(adapter, self._given_head, ids, self._hidden_rows(ids))
         return findings
 
+    def _may_be_padded(self, findings: checks.Findings) -> bool:
+        if findings.depends_on_batch:
+            return False
+        if compiler.compiles_each_shape:  # Padding is needed here, so `feeder` tests it.
+            return True
+        if isinstance(self.adapter, CallableAdapter):  # It cannot say what padding would change.
+            return False
+        # Padding changes the order of sums, which moves a 16-bit model's figure by a thousandth.
+        # A CPU gains too little from padding to be worth that.
+        return not (self._is_16_bits(findings) and findings.is_on_cpu)
+
+    def _is_16_bits(self, findings: checks.Findings) -> bool:
+        return findings.is_16_bits or self.adapter.computes_in_16_bits
+
     def _find_rounding(self, findings: checks.Findings) -> float:
         """Return how far rounding alone can move an output between calls of different shapes."""
-        if self.adapter.max_padded_length == 0:
-            # Nothing is padded, so taking rounding for a difference costs only a few tiny calls.
+        if not self.may_be_padded:
+            # Taking rounding for a difference then costs only a few tiny calls.
             return distances.FLOAT32_ROUNDING
-        if findings.is_16_bits or self.adapter.computes_in_16_bits:
+        if self._is_16_bits(findings):
             return distances.SIXTEEN_BIT_ROUNDING
-        if findings.device_type not in ("cpu", "multi_cpu"):
+        if not findings.is_on_cpu:
             return distances.ACCELERATOR_ROUNDING
         return distances.FLOAT32_ROUNDING
 

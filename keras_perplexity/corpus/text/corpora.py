@@ -64,6 +64,8 @@ def as_corpus(given: Any, name: str) -> Corpus:
         )
     if isinstance(given, Mapping):
         return _from_mapping(given, name)
+    if _is_keras_example(given):
+        return _lone_row(given)
     if not isinstance(given, Iterable) and not hasattr(given, "__getitem__"):
         raise ValueError(
             f"`{name}` must be a string, a path, a sequence of ids, or an iterable of those. "
@@ -92,6 +94,14 @@ def refuse_file_names(rows: Iterator[Row]) -> Iterator[Row]:
             "a `pathlib.Path`. To score the name itself, pass `{'text': name}`."
         )
     return itertools.chain(first_rows, rows)
+
+
+def _is_keras_example(given: Any) -> bool:
+    """Whether this is `(inputs, labels, weights)`, as a KerasHub preprocessor returns it."""
+    if not isinstance(given, tuple) or len(given) < 2:
+        return False
+    inputs, labels, *_ = given
+    return isinstance(inputs, Mapping) and not isinstance(labels, Mapping | str)
 
 
 def _lone_row(content: Any) -> Corpus:
@@ -190,4 +200,4 @@ def _is_for_all_rows(name: str, column: list[Any], row_count: int) -> bool:
 
 def _is_flat(values: Any) -> bool:
     """Whether these are numbers, and not rows of numbers."""
-    return len(values) == 0 or fields.is_number(values[0])
+    return len(values) == 0 or fields.is_number(next(iter(values)))

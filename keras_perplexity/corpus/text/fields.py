@@ -39,10 +39,7 @@ def present(row: Fields, names: tuple[str, ...]) -> list[str]:
 
 
 def name_of_ids(row: Fields) -> str | None:
-    for name in IDS:
-        if name in row:
-            return name
-    return None
+    return next(iter(present(row, IDS)), None)
 
 
 def is_number(value: Any) -> bool:

@@ -80,9 +80,9 @@ def _from_positions(positions: np.ndarray, is_real: np.ndarray) -> list[int]:
     if len(positions) == 0:
         return []
     steps = np.diff(positions.astype("float64"))
-    steps_with_padding = np.diff(np.flatnonzero(is_real))
-    counts_on = (steps == 1) | (steps == steps_with_padding)
-    boundaries = np.flatnonzero(~counts_on) + 1
+    steps_if_padding_counts = np.diff(np.flatnonzero(is_real))
+    continues_document = (steps == 1) | (steps == steps_if_padding_counts)
+    boundaries = np.flatnonzero(~continues_document) + 1
 
     lowest = positions.min()
     jumps = boundaries[positions[boundaries] != lowest]

@@ -14,8 +14,8 @@ from keras_perplexity.corpus.text.documents import Document, Ids
 from keras_perplexity.corpus.text.sequences import Tokenized, to_sequence
 from keras_perplexity.corpus.text.tokenizers import Tokenizer
 
-ITEMS_DONE = "items_done"
-"""The fact that tells the ledger where a run can be resumed after a document. See `Row`."""
+# This many are read ahead, in search of a better sample for the tokenizer.
+_MAX_TEXTS_WITHOUT_WORDS = 8
 
 _UNEQUAL_PROMPTS = (
     "`prompts` must be one prompt, or one for each document. Packed rows take only one for all."
@@ -29,6 +29,12 @@ class _Entry(NamedTuple):
     document: Document
     row_index: int
     items_done: int
+
+
+class ReadDocument(NamedTuple):
+    sequence: Tokenized
+    items_done: int
+    """Where a run can be resumed after this document. See `Row`."""
 
 
 class Reader:
@@ -53,12 +59,12 @@ class Reader:
         self._shared_prompt: Document | None = None
 
         self._entries = self._read_entries(self._pair_with_prompts(corpus, prompts))
-        sample = self._peek_at_first_document()
+        sample = self._peek_at_sample()
         if isinstance(sample, str) and tokenizer is not None:
             self.tokenizer = Tokenizer(tokenizer, sample.lstrip())
             self.start = self.tokenizer.start
 
-    def sequences(self, protocol: Protocol) -> Iterator[Tokenized]:
+    def sequences(self, protocol: Protocol) -> Iterator[ReadDocument]:
         """Yield the tokens of each document. This can be done only once."""
         kinds: set[type] = set()
         all_are_masked_out = True
@@ -72,9 +78,8 @@ class Reader:
                 sequence = to_sequence(entry.prompt, entry.document, self.tokenizer, protocol)
             except Exception as error:
                 _raise_in_document(error, index, entry.row_index)
-            sequence.facts[ITEMS_DONE] = entry.items_done
             all_are_masked_out = all_are_masked_out and _is_masked_out(entry.document)
-            yield sequence
+            yield ReadDocument(sequence, entry.items_done)
 
         # One chat may lack a turn of the assistant, or have lost it to truncation, but not all.
         if kinds and all_are_masked_out:
@@ -124,15 +129,26 @@ class Reader:
             )
         return parts[0]
 
-    def _peek_at_first_document(self) -> Document | None:
-        """Return the first document that is not blank, or else the last, and consume nothing."""
+    def _peek_at_sample(self) -> Document | None:
+        """Return an early document that a tokenizer will make tokens of, and consume nothing.
+
+        Some tokenizers drop punctuation, so a text with a letter or a digit is preferred.
+        """
         entries_read = []
+        texts_without_words = []
         document = None
         for entry in self._entries:
             entries_read.append(entry)
             document = entry.document
-            if isinstance(document, Ids) or document.strip():
+            if isinstance(document, Ids) or any(map(str.isalnum, document)):
                 break
+            if document.strip():
+                texts_without_words.append(document)
+            if len(texts_without_words) == _MAX_TEXTS_WITHOUT_WORDS:
+                break
+        else:
+            if texts_without_words:
+                document = texts_without_words[0]
         self._entries = itertools.chain(entries_read, self._entries)
         return document
 

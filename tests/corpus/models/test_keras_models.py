@@ -267,6 +267,9 @@ class ScaleByLength(layers.Layer):
     def call(self, hidden):
         return hidden * keras.ops.cast(keras.ops.shape(hidden)[1], "float32")
 
+    def compute_output_shape(self, input_shape):
+        return input_shape
+
 
 @pytest.mark.parametrize("passed", ["directly", "inside a function"])
 def test_a_model_that_looks_at_its_length_is_not_padded(passed):
@@ -278,3 +281,24 @@ def test_a_model_that_looks_at_its_length_is_not_padded(passed):
 
     expected = [oracle_nll(model, ids) for ids in documents]
     assert [document.nll for document in report.documents] == pytest.approx(expected)
+
+
+class FixedPositions(layers.Layer):
+    """Adds a whole table of positions, so it takes only inputs of that length."""
+
+    def build(self, input_shape):
+        self.table = self.add_weight(shape=input_shape[1:], initializer="random_normal")
+
+    def call(self, hidden):
+        return hidden + self.table
+
+
+def test_a_sequential_model_with_a_float_input_keeps_its_fixed_length():
+    length = len(IDS) - 1
+    model = keras.Sequential(
+        [keras.Input((length,)), layers.Embedding(V, 8), FixedPositions(), layers.Dense(V)]
+    )
+
+    report = evaluate(IDS, model, context_length=length)
+
+    assert report.nll == pytest.approx(oracle_nll(model, IDS))

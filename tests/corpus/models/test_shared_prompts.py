@@ -107,6 +107,16 @@ class TestTransformers:
 
         assert tokens_fed >= len(answers) * PROMPT_LENGTH
 
+    def test_a_prompt_may_hold_the_padding_id_that_roberta_skips(self):
+        padding_id = 1
+        model = tiny_with_long_context("roberta", is_decoder=True, pad_token_id=padding_id)
+        prompts, answers = multiple_choice([PROMPT_LENGTH, PROMPT_LENGTH - 7])
+        prompts[-1][5] = padding_id
+
+        tokens_fed = count_tokens_and_check_losses(model, prompts, answers)
+
+        assert tokens_fed >= sum(map(len, prompts))
+
     def test_a_reference_shares_prompts_too(self):
         model = tiny_with_long_context("gpt2")
         reference = tiny_with_long_context("llama")

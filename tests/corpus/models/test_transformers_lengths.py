@@ -74,6 +74,22 @@ def test_dynamic_ntk_scales_by_the_windows_own_length_past_its_positions(wrap):
     assert_each_document_scores_as_if_alone(model, AROUND_THE_THRESHOLD, wrap)
 
 
+def test_dynamic_ntk_is_noticed_though_the_first_document_starts_with_equal_tokens():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = tiny("llama", max_position_embeddings=THRESHOLD, rope_parameters=rope)
+    documents = random_documents(100, 60, 30)
+    documents[0][:10] = 7
+
+    assert_each_document_scores_as_if_alone(model, documents, inside_a_function)
+
+
+@however_it_is_passed
+def test_a_16_bit_model_on_a_cpu_keeps_the_rounding_of_each_window_alone(wrap):
+    model = tiny("gpt2", max_position_embeddings=64).bfloat16()
+
+    assert_each_document_scores_as_if_alone(model, random_documents(33, 37, 50), wrap)
+
+
 def test_a_length_that_matters_without_being_declared_is_noticed():
     model = tiny("llama", max_position_embeddings=64)
 

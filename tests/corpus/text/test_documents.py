@@ -322,3 +322,37 @@ def test_a_data_loader_that_batches_is_refused(dataset):
 def test_unclear_documents_are_refused_with_the_cause(documents, message):
     with pytest.raises(ValueError, match=message):
         score(documents)
+
+
+@only("numpy")
+def test_a_lone_keras_example_is_one_document():
+    example = ({"token_ids": np.array(IDS)}, np.roll(IDS, -1), np.ones(len(IDS), int))
+
+    assert evaluate(example) == evaluate([example])
+
+
+@only("numpy")
+def test_a_column_of_a_filtered_table_gives_its_rows():
+    column = pd.Series([IDS, IDS[::-1]], index=[4, 9])
+
+    assert evaluate({"input_ids": column}) == evaluate([IDS, IDS[::-1]])
+
+
+@only("numpy")
+def test_a_row_whose_ids_are_missing_is_read_as_its_text():
+    row = {"text": "3141", "input_ids": None}
+
+    assert evaluate([row], tokenizer=digits) == evaluate(["3141"], tokenizer=digits)
+
+
+@only("numpy")
+def test_a_padding_function_may_make_no_token_of_the_first_document():
+    def padded_digits(text):
+        ids = [12, *digits(text)]
+        return ids + [0] * (16 - len(ids))
+
+    texts = ["...", "3141", "59"]
+
+    report = evaluate(texts, tokenizer=padded_digits)
+
+    assert [document.tokens for document in report.documents] == [0, 4, 2]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from keras_perplexity._backends import compiler
 from keras_perplexity.corpus.models.heads import Head
 from keras_perplexity.corpus.models.runtimes import runtime
 
@@ -49,8 +48,7 @@ class ModelAdapter(abc.ABC):
         name: What errors call it.
         fixed_rows, fixed_length: The shape of input that it demands.
         positions: The longest input that it is made for.
-        max_padded_length: The length beyond which padding an input may change its output. It is 0
-            if nothing is known of that, and padding is not needed.
+        max_padded_length: The length beyond which padding an input changes its output.
         input_vocab_size: The number of ids that it accepts.
         default_context_length: The context to use if the user names none.
         document_separator: The id of its BOS, or else of its EOS.
@@ -107,9 +105,6 @@ class CallableAdapter(ModelAdapter):
     def __init__(self, model: Callable[..., Any], name: str) -> None:
         super().__init__(model, name)
         self._call = runtime.with_index_checks(model)
-        # Where each new shape costs a compilation, padding is needed, and `feeder` tests it.
-        if not compiler.compiles_each_shape:
-            self.max_padded_length = 0
 
     def call(self, ids: np.ndarray, padding_mask: np.ndarray, **options: Any) -> Any:
         return self._call(runtime.to_model_input(ids, self.model))

@@ -56,7 +56,7 @@ class KerasAdapter(ModelAdapter):
             return None
         body = functools.partial(self._run, parts.body)
         if parts.split.rounds_to_16_bits:
-            # The tiles would skip that rounding, so the model's own layers make the logits.
+            # A `LazyHead` would skip that rounding, so the model's own layers make the logits.
             return SplitModel(body, Head(functools.partial(parts.head, self._changed_variables)))
         hidden = body(ids, np.ones(ids.shape, "bool"))
         return SplitModel(body, LazyHead(parts.split.logits(hidden)))
@@ -64,15 +64,26 @@ class KerasAdapter(ModelAdapter):
     def _read_fixed_shape(self) -> None:
         if not self._inputs:
             return
-        first_input = next(iter(self._inputs.values()))
-        ids = self._inputs.get("token_ids", first_input)
-        # A `Sequential` without an `Input` notes the shape of its first batch, with a float dtype,
-        # but takes other shapes too.
-        if isinstance(self.model, keras.Sequential) and "int" not in ids.dtype:
+        names_of_ids = [name for name in _NAMES_OF_IDS if name in self._inputs]
+        ids = self._inputs[next(iter(names_of_ids or self._inputs))]
+        # A `Sequential` without an `Input` notes the shape of its first batch, with a float dtype.
+        # That cannot be told from a float `Input`, so the model is asked for another shape.
+        may_be_noted = isinstance(self.model, keras.Sequential) and "int" not in ids.dtype
+        if may_be_noted and self._takes_longer_input(ids):
             return
         self.fixed_rows = ids.shape[0]
         if len(ids.shape) > 1:
             self.fixed_length = ids.shape[1]
+
+    def _takes_longer_input(self, ids: keras.KerasTensor) -> bool:
+        if len(ids.shape) < 2 or ids.shape[1] is None:
+            return True
+        longer_shape = (1, ids.shape[1] + 1)
+        try:
+            self.call(np.zeros(longer_shape, "int32"), np.ones(longer_shape, "bool"))
+        except Exception:
+            return False
+        return True
 
     def _run(self, call: CompiledCall, ids: np.ndarray, padding_mask: np.ndarray) -> Any:
         """Pad the ids to any shape that the model demands, and cut its output back."""
@@ -107,7 +118,7 @@ class KerasAdapter(ModelAdapter):
         self, name: str, spec: keras.KerasTensor, ids: np.ndarray, padding_mask: np.ndarray
     ) -> np.ndarray:
         """Return the values of one input, by the names of KerasHub and transformers."""
-        if name in ("token_ids", "input_ids"):
+        if name in _NAMES_OF_IDS:
             return ids
         if name in ("padding_mask", "attention_mask"):
             return padding_mask
@@ -139,6 +150,7 @@ class KerasAdapter(ModelAdapter):
         return tuple(size or 1 for size in item_shape)
 
 
+_NAMES_OF_IDS = ("token_ids", "input_ids")
 # What KerasHub's multimodal models take besides text, with an axis that counts the items of a row.
 _OTHER_MEDIA = {
     *("images", "pixel_values", "pixel_position_ids", "image_grid_thw", "vision_indices"),

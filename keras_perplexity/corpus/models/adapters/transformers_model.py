@@ -62,7 +62,11 @@ class TransformersAdapter(ModelAdapter):
         takes_use_cache = _takes_argument(model, "use_cache")
         # Unless a prompt is shared, nothing would read a cache of keys and values.
         self._options = {"use_cache": False} if takes_use_cache else {}
-        if takes_use_cache and not self._virtual_tokens:
+        # After a cache, positions go on from its length. These two would have counted otherwise.
+        has_other_positions = self._virtual_tokens or transformers_positions.skips_padding_ids(
+            model
+        )
+        if takes_use_cache and not has_other_positions:
             from keras_perplexity.corpus.models.adapters import transformers_cache
 
             self.run_after_prefix = transformers_cache.runner_for(model)
@@ -120,7 +124,8 @@ def _takes_argument(model: Any, name: str) -> bool:
 def _document_separator(config: Any) -> int | None:
     for name in ("bos_token_id", "eos_token_id"):
         token_id = getattr(config, name, None)
-        if isinstance(token_id, int):
+        # A shrunken configuration may keep an id that its vocabulary no longer has.
+        if isinstance(token_id, int) and 0 <= token_id < getattr(config, "vocab_size", 0):
             return token_id
     return None
 

@@ -9,7 +9,7 @@ class Limits(NamedTuple):
     trained: int | None
     """The length that the model is made for."""
     positions: int | None
-    """The same, unless the model is also made to go beyond it."""
+    """The longest input allowed: `trained`, or None if the model is made to go beyond that."""
     max_padded_length: int | None
     """A longer input changes the rotary embedding of all its positions, the early ones too."""
 
@@ -57,6 +57,14 @@ def _position_table_sizes(model: Any) -> list[int]:
         if name.endswith("position_embeddings") and padding_id is not None:
             sizes.append(module.num_embeddings - padding_id - 1)
     return sizes
+
+
+def skips_padding_ids(model: Any) -> bool:
+    """Whether a token's position is its place among the ids that are not the padding id."""
+    return any(
+        "position" in name and getattr(module, "padding_idx", None) is not None
+        for name, module in model.named_modules()
+    )
 
 
 def _rope_settings(config: Any) -> list[dict[str, Any]]:

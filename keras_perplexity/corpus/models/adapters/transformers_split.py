@@ -133,7 +133,7 @@ def make_head(layer: torch.nn.Linear, recipe: Recipe) -> Head:
     dtype = recipe.matmul_dtype
     weight = layer.weight.to(dtype)
     bias = None if layer.bias is None else layer.bias.to(dtype)
-    rounds_to_16_bits = dtype.itemsize < 4
+    rounds_to_16_bits = torch.finfo(dtype).bits < 32
     if not recipe.steps and not rounds_to_16_bits:
         return LazyHead(LazyLogits(hidden=None, kernel=weight, bias=bias, transposed=True))
 
