@@ -16,7 +16,7 @@ from keras_perplexity._backends.arrays import (
     namespace,
     read_values,
 )
-from keras_perplexity._core import arguments
+from keras_perplexity._core import arguments, shared_pass
 from keras_perplexity._core.arguments import MaskTokenId
 from keras_perplexity._core.errors import wrong_kind_message
 from keras_perplexity._core.inputs import read_batch, read_scores
@@ -117,8 +117,10 @@ def _score(
     y_true: Any, y_pred: Any, sample_weight: Any, from_logits: bool, mask_token_id: MaskTokenId
 ) -> WeightedLosses:
     masked_ids = arguments.as_id_tuple(arguments.read_mask_token_id(mask_token_id))
+    options = Options(masked_ids, differentiable=True)
+    y_pred = shared_pass.resolve(y_true, y_pred, sample_weight, options)
     batch = read_batch(y_true, y_pred, sample_weight, from_logits=bool(from_logits))
-    return score_batch(batch, Options(masked_ids, differentiable=True), losses_and_weights)
+    return score_batch(batch, options, losses_and_weights)
 
 
 def _read_axis(axis: Any, rank: int) -> int:

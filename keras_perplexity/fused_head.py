@@ -1,44 +1,75 @@
-"""`FusedHead`: `fit` and `evaluate` of a language model, without its logits.
+"""`FusedHead`: stands in for a language model, and trains and evaluates it without its logits.
 
-`_fused/split.py` finds the model's output layer. A step then runs the model up to that layer,
-computes each token's loss once, and hands those losses to the compiled loss and metrics.
+`_fused/split.py` finds the model's output layer. A step then runs the model up to that layer, and
+gives the loss and the metrics a `LazyLogits`. Everything else is passed on to the model.
 """
 
-from typing import Any, NamedTuple
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
 
 import keras
-import numpy as np
 
-from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import convert_like, entry_point, holds_text_or_objects
-from keras_perplexity._core.inputs import Predictions, read_batch, read_lazy_logits
-from keras_perplexity._core.labels import to_ids
-from keras_perplexity._core.sources import Losses
-from keras_perplexity._core.tokens import Options, Tokens, score_batch
-from keras_perplexity._fused.contract import HeadLosses
-from keras_perplexity._fused.split import Split, refusal
-from keras_perplexity._fused.step_records import StepInputs, StepOutputs, pack, unpack
-from keras_perplexity._keras import internals, masks
+from keras_perplexity._backends import Function
+from keras_perplexity._fused import refusals
+from keras_perplexity._fused.split import Split
+from keras_perplexity._keras import internals, pipeline, weights_files
+from keras_perplexity._keras.patches import patch_keras
 from keras_perplexity.lazy_logits import LazyLogits
 from keras_perplexity.losses import TokenCrossentropy
 from keras_perplexity.metrics import NatsPerUnit
 
-_ACCURACY_NAMES = ("acc", "accuracy", "sparse_categorical_accuracy", "SparseCategoricalAccuracy")
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
+# A direct call gives logits. A step asks for `LazyLogits` by putting its inputs under this key.
+_STEP_INPUTS = "fused_head_step_inputs"
+
+
+def _taking_text(name: str) -> Function:
+    """Return Keras's method `name`, with the model's preprocessor and, if need be, its `compile`."""
+
+    @functools.wraps(getattr(keras.Model, name))
+    def method(self: "FusedHead", x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not name.startswith("predict"):
+            self._adopt_compile()
+        if pipeline.needs_preprocessing(self.model, x):
+            return pipeline.preprocessing_method(self.model, self, name)(x, *args, **kwargs)
+        return getattr(keras.Model, name)(self, x, *args, **kwargs)
+
+    return method
+
+
+def _of_the_model(name: str) -> Function:
+    """Return a method that calls the model's, in place of one that every Keras model has."""
+
+    @functools.wraps(getattr(keras.Model, name))
+    def method(self: "FusedHead", *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.model, name)(*args, **kwargs)
+
+    return method
 
 
 @keras.saving.register_keras_serializable(package="keras_perplexity")
 class FusedHead(keras.Model):
-    """Shares the weights of a language model, and trains and evaluates it without its logits.
+    """Stands in for a language model, and trains and evaluates it without building its logits.
 
-    Loss, logs and weight updates are those of `model`. Compile it with `TokenCrossentropy`,
-    and with `Perplexity`, `BitsPerByte` or sparse categorical accuracy, which all share one
-    pass. `predict` and a direct call give logits.
+    It shares the weights of `model`. Its loss, logs and weight updates are those of `model`, as
+    are its weights files, its preprocessor, and whatever else it does not define itself, such as
+    `generate`. `predict` and a direct call give logits.
+
+    The loss is `TokenCrossentropy` or Keras's sparse cross-entropy from logits. The metrics are
+    `Perplexity`, `BitsPerByte` and sparse categorical accuracy. They all share one pass. Without
+    a `compile` of its own, it uses that of `model`.
 
     Args:
-        model: A functional or sequential model that ends in a `Dense` without activation, or
-            in a reversed `ReversibleEmbedding`.
+        model: A functional or sequential model whose logits come from a `Dense`, also in
+            `TimeDistributed`, an `EinsumDense` or a reversed `ReversibleEmbedding`.
 
+    Raises:
+        ValueError: For any other model, with the line of code that gets round it.
+
+    >>> import numpy as np
     >>> from keras_perplexity import Perplexity
     >>> model = keras.Sequential([keras.layers.Embedding(9, 4), keras.layers.Dense(9)])
     >>> fused = FusedHead(model)
@@ -50,100 +81,130 @@ class FusedHead(keras.Model):
     def __init__(self, model: keras.Model, **kwargs: Any) -> None:
         if not isinstance(model, keras.Model):
             raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
+        patch_keras()
         for name in _STEP_METHODS:
             if getattr(type(model), name, None) is not getattr(keras.Model, name, None):
-                way_round = f"Wrap `keras.Model(model.input, model.output)` to drop `{name}`."
-                raise refusal(type(model), f"it has its own `{name}`", way_round)
+                raise refusals.own_step(model, name)
         if isinstance(model, keras.Sequential) and not model.built:
             model.build((None, None))
         kwargs.setdefault("dtype", model.dtype_policy)
-        kwargs["autocast"] = False  # A step's labels and weights must reach `call` as they are.
+        kwargs["autocast"] = False  # The model's own layers cast the inputs.
         super().__init__(**kwargs)
-        self.model = model
+        self._has_own_compile = False
         self._split = Split(model)
         self.supports_masking = True
         self.built = True
+        self.model = model  # From here on, unknown attributes are the model's.
 
-    def compile(
-        self,
-        optimizer: Any = "rmsprop",
-        loss: Any = None,
-        loss_weights: Any = None,
-        metrics: Any = None,
-        weighted_metrics: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        """As `keras.Model.compile`, but refuses a loss or a metric that needs the logits."""
-        needs = _find_needs(_listed(loss), _listed(metrics), _listed(weighted_metrics))
-        super().compile(optimizer, loss, loss_weights, metrics, weighted_metrics, *args, **kwargs)
-        self._needs = needs
+    # The step.
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        step = unpack(StepInputs, inputs)
-        if step is None:
+        if not (isinstance(inputs, dict) and _STEP_INPUTS in inputs):
             return self.model(inputs, training=training)
-        hidden = self._split.hidden(step.x, training)
-        return pack(_score(self._needs, step, self._split.logits(hidden)))
+        split = self._split
+        outputs = split.run_body(inputs[_STEP_INPUTS], training)
+        factors = split.factors(hidden=outputs[split.logits_index])
+        outputs[split.logits_index] = LazyLogits(
+            factors.hidden, factors.kernel, factors.bias, factors.soft_cap, factors.transposed
+        )
+        return split.in_output_structure(outputs)
 
     def compute_output_spec(self, inputs: Any, training: bool | None = None) -> Any:
         return self.model.compute_output_spec(inputs)
 
-    # On JAX, the two step methods take the model's state before the data.
-
     def train_step(self, *args: Any) -> Any:
-        *state, data = args
-        return super().train_step(*state, _with_labels_in_inputs(data))
+        *state, data = args  # On JAX, the model's state comes before the data.
+        return super().train_step(*state, _as_step_data(data))
 
     def test_step(self, *args: Any) -> Any:
         *state, data = args
-        return super().test_step(*state, _with_labels_in_inputs(data))
+        return super().test_step(*state, _as_step_data(data))
 
-    def compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
-    ) -> Array:
-        outputs = unpack(StepOutputs, y_pred)
-        if outputs is not None:
-            y_pred = self._as_predictions(outputs)
-        return super().compute_loss(x, y, y_pred, sample_weight, training)
+    fit = _taking_text("fit")
+    evaluate = _taking_text("evaluate")
+    predict = _taking_text("predict")
+    train_on_batch = _taking_text("train_on_batch")
+    test_on_batch = _taking_text("test_on_batch")
+    predict_on_batch = _taking_text("predict_on_batch")
 
-    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        outputs = unpack(StepOutputs, y_pred)
-        if outputs is None:
-            return super().compute_metrics(x, y, y_pred, sample_weight)
-        predictions = self._as_predictions(outputs)
-        # Under `metrics=`, our metrics skip tokens of weight 0, as `_keras/patches.py` explains.
-        has_weight = None if sample_weight is None else keras.ops.not_equal(sample_weight, 0)
-        for metric, is_weighted in internals.compiled_metrics(self, y, predictions):
-            if isinstance(metric, NatsPerUnit):
-                metric.update_state(y, predictions, sample_weight if is_weighted else has_weight)
-            else:
-                _update_accuracy(metric, outputs, sample_weight if is_weighted else None)
-        return self.get_metrics_result()
+    # Compiling.
 
-    def _as_predictions(self, outputs: StepOutputs) -> Predictions:
-        return Predictions(Losses(outputs.losses, self._split.vocabulary_size), outputs.mask)
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """As the model's `compile`, but refuses a loss or a metric that needs the logits."""
+        self._compile_checked(_keras_compile_arguments(self.model, args, kwargs))
+        self._has_own_compile = True
 
-    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        _refuse_text(x, kwargs.get("validation_data"))
-        return super().fit(x, *args, **kwargs)
+    def _adopt_compile(self) -> None:
+        """Without a `compile` of its own, use the model's latest."""
+        if self._has_own_compile or not self.model.compiled:
+            return
+        arguments = internals.compile_arguments(self.model)
+        adopted = internals.compile_arguments(self)
+        assert arguments is not None
+        if adopted is None or any(adopted[name] is not x for name, x in arguments.items()):
+            self._compile_checked(arguments)
 
-    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        _refuse_text(x)
-        return super().evaluate(x, *args, **kwargs)
+    def _compile_checked(self, arguments: dict[str, Any]) -> None:
+        if len(self.model.outputs) == 1:  # A further output may have any loss and metrics.
+            _refuse_what_needs_logits(internals.listed_in(arguments))
+        super().compile(**arguments)
 
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        _refuse_text(x)
-        return super().predict(x, *args, **kwargs)
+    # What comes from the model.
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)  # torch keeps a module's layers out of its `vars`.
+        except AttributeError:
+            if name == "model" or name.startswith("_") or not hasattr(self, "model"):
+                raise AttributeError(f"`FusedHead` has no attribute {name!r}.") from None
+        return getattr(self.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A property of the model's own class, such as `preprocessor`, is set on the model."""
+        if not hasattr(keras.Model, name) and hasattr(self, "model"):
+            model_attribute = getattr(type(self.model), name, None)
+            if isinstance(model_attribute, property):
+                setattr(self.model, name, value)
+                return
+        super().__setattr__(name, value)
+
+    export = _of_the_model("export")
+    get_layer = _of_the_model("get_layer")
+    summary = _of_the_model("summary")
+
+    # Files.
+
+    def save_weights(self, *args: Any, **kwargs: Any) -> Any:
+        """Write the file that the model would write, with the optimizer that trains it here."""
+        with self._optimizer_lent():
+            return self.model.save_weights(*args, **kwargs)
+
+    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        """Read a file of the model's, or one of a `FusedHead`'s own, as 0.3.0 wrote them."""
+        if weights_files.is_of_a_wrapper(filepath, self.model):
+            return super().load_weights(filepath, *args, **kwargs)
+        with self._optimizer_lent():
+            return self.model.load_weights(filepath, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _optimizer_lent(self) -> Iterator[None]:
+        """A weights file holds the state of the optimizer that the model has."""
+        models_own = getattr(self.model, "optimizer", None)
+        if self._has_own_compile:
+            self.model.optimizer = self.optimizer
+        try:
+            yield
+        finally:
+            self.model.optimizer = models_own
+
+    def get_compile_config(self) -> dict[str, Any]:
+        # A `compile` that was adopted is saved with the model.
+        return super().get_compile_config() if self._has_own_compile else {}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         # Keras leaves this to any model that has its own `compile`.
-        self.compile(**keras.saving.deserialize_keras_object(config))
+        self._compile_checked(keras.saving.deserialize_keras_object(config))
+        self._has_own_compile = True
         if self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
 
@@ -156,49 +217,49 @@ class FusedHead(keras.Model):
         return cls(**{**config, "model": model})
 
 
-class _Needs(NamedTuple):
-    """What the loss and the metrics need between them. A row that none needs is not computed."""
-
-    options: Options
-    top1: bool
-    """Whether an accuracy needs to know if each label has the largest logit."""
-    zero_weight_rows: bool
-    """Whether rows of weight 0 must be computed too."""
+def _as_step_data(data: Any) -> tuple[Any, ...]:
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    if y is None:
+        raise ValueError("`FusedHead` needs labels: pass `y`, or batches of `(x, y)`.")
+    return {_STEP_INPUTS: x}, y, sample_weight
 
 
-def _find_needs(losses: list[Any], unweighted: list[Any], weighted: list[Any]) -> _Needs:
-    """Raise for a loss or a metric that needs the logits themselves."""
-    for loss in losses:
-        if not _behaves_as(loss, TokenCrossentropy, methods=("call", "__call__")):
+def _keras_compile_arguments(
+    model: keras.Model, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the keyword arguments that `model.compile` would pass on to Keras's."""
+    _, *names = inspect.signature(keras.Model.compile).parameters
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    if type(model).compile is keras.Model.compile:
+        return arguments
+    # The model's class has defaults and further arguments, such as KerasHub's `sampler`. So the
+    # model is compiled to learn their effect, and then gets its own loss and optimizer back.
+    earlier = internals.compile_arguments(model)
+    model.compile(**arguments)
+    resolved = internals.compile_arguments(model)
+    assert resolved is not None
+    keras.Model.compile(model, **(earlier or {"optimizer": None}))
+    return resolved
+
+
+def _refuse_what_needs_logits(compiled: internals.CompiledWith) -> None:
+    for loss in compiled.losses:
+        keras_settings = internals.sparse_loss_settings(loss)
+        is_keras_loss = keras_settings is not None and keras_settings.from_logits
+        if not is_keras_loss and not _behaves_as(loss, TokenCrossentropy, ("call", "__call__")):
             raise ValueError(
-                "`FusedHead` never builds the logits, so its loss must be "
-                f"`TokenCrossentropy`, with no `call` of its own. Received: loss={loss!r}"
+                "`FusedHead` never builds the logits, so its loss must be `TokenCrossentropy()` or "
+                "`keras.losses.SparseCategoricalCrossentropy(from_logits=True)`, with no `call` of "
+                f"its own. Received: loss={loss!r}"
             )
-    our_metrics = [metric for metric in unweighted + weighted if not _is_accuracy(metric)]
-    for metric in our_metrics:
-        if not _behaves_as(metric, NatsPerUnit, methods=("update_state",)):
+    for metric in compiled.metrics + compiled.weighted_metrics:
+        is_ours = _behaves_as(metric, NatsPerUnit, methods=("update_state",))
+        if not is_ours and not internals.is_sparse_accuracy(metric):
             raise ValueError(
                 "`FusedHead` never builds the logits, so it takes only `Perplexity`, "
                 "`BitsPerByte` and sparse categorical accuracy. Evaluate other metrics on "
                 f"`fused.model`. Received: {metric!r}"
             )
-
-    # Keras's accuracy also counts masked ids and, under `metrics=`, tokens of weight 0. So with it
-    # those rows must be computed.
-    has_accuracy = any(map(_is_accuracy, unweighted + weighted))
-    has_unweighted_accuracy = any(map(_is_accuracy, unweighted))
-    all_options = [consumer._options() for consumer in losses + our_metrics]
-    masked_by_all: set[int] = set()
-    if all_options and not has_accuracy:
-        masked_by_all = set.intersection(*(set(options.masked_ids) for options in all_options))
-    needs_float64 = any(options.min_dtype == "float64" for options in all_options)
-    dtype = "float64" if needs_float64 else "float32"
-    options = Options(tuple(sorted(masked_by_all)), dtype, differentiable=True)
-    return _Needs(options, top1=has_accuracy, zero_weight_rows=has_unweighted_accuracy)
-
-
-def _listed(given: Any) -> list[Any]:
-    return [x for x in keras.tree.flatten(given) if x is not None]
 
 
 def _behaves_as(given: Any, kind: type, methods: tuple[str, ...]) -> bool:
@@ -206,74 +267,3 @@ def _behaves_as(given: Any, kind: type, methods: tuple[str, ...]) -> bool:
     if not isinstance(given, kind):
         return False
     return all(getattr(type(given), name) is getattr(kind, name) for name in methods)
-
-
-def _is_accuracy(metric: Any) -> bool:
-    if isinstance(metric, str):
-        return metric in _ACCURACY_NAMES
-    is_function = metric is keras.metrics.sparse_categorical_accuracy
-    return is_function or type(metric) is keras.metrics.SparseCategoricalAccuracy
-
-
-def _with_labels_in_inputs(data: Any) -> tuple[Any, ...]:
-    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    if y is None:
-        raise ValueError("`FusedHead` needs labels: pass `y`, or batches of `(x, y)`.")
-    labels = _only_array(y, "y")
-    weights = None if sample_weight is None else _only_array(sample_weight, "sample_weight")
-    return pack(StepInputs(x, labels, weights)), labels, weights
-
-
-def _only_array(nest: Any, name: str) -> Array:
-    """Keras lets the labels or weights of a single output come in a list or a dict."""
-    arrays = keras.tree.flatten(nest)
-    if len(arrays) != 1:
-        raise ValueError(f"The model has one output, but `{name}` holds {len(arrays)} arrays.")
-    return arrays[0]
-
-
-@entry_point
-def _score(needs: _Needs, step: StepInputs, logits: LazyLogits) -> StepOutputs:
-    """Return each token's loss. Wrong labels and weights raise later, in the loss or a metric."""
-    predictions = read_lazy_logits(logits, with_top1=needs.top1)
-    batch = read_batch(step.labels, predictions, step.sample_weight, from_logits=True)
-    ids = to_ids(batch.labels)
-    is_needed = (ids >= 0) & (ids < batch.source.shape[-1])
-    if batch.weights is not None and not needs.zero_weight_rows:
-        weights = backend.cast(convert_like(batch.weights, ids), needs.options.min_dtype)
-        is_needed = is_needed & (weights != 0)
-    results = score_batch(batch._replace(weights=is_needed), needs.options, _losses_and_top1)
-    return StepOutputs(results.losses, results.is_top1, predictions.mask)
-
-
-def _losses_and_top1(tokens: Tokens) -> HeadLosses:
-    return HeadLosses(tokens.losses, tokens.is_top1)
-
-
-def _update_accuracy(metric: keras.Metric, outputs: StepOutputs, sample_weight: Any) -> None:
-    """Keras's accuracy takes scores. It gets those of two classes, with 0 as every label.
-
-    Class 0 wins where the true label has the largest logit, so the figure is the same.
-    """
-    assert outputs.is_top1 is not None
-    scores = keras.ops.stack([outputs.is_top1, 1 - outputs.is_top1], axis=-1)
-    if outputs.mask is not None:
-        scores = masks.attach_mask(scores, outputs.mask)
-    metric.update_state(keras.ops.zeros_like(outputs.is_top1), scores, sample_weight)
-
-
-def _refuse_text(*data: Any) -> None:
-    specs = [getattr(x, "element_spec", x) for x in data]  # A `tf.data.Dataset` has a spec.
-    if any(map(_is_text, keras.tree.flatten(specs))):
-        raise ValueError(
-            "`FusedHead` takes token ids, not text. Preprocess it first: "
-            "`x, y, sample_weight = lm.preprocessor(texts)`, or for a batched "
-            "`tf.data.Dataset`, `dataset.map(lm.preprocessor)`."
-        )
-
-
-def _is_text(x: Any) -> bool:
-    dtype = getattr(x, "dtype", None)
-    if isinstance(dtype, np.dtype):
-        return holds_text_or_objects(dtype)
-    return isinstance(x, str | bytes) or getattr(dtype, "name", "") in ("str", "string")

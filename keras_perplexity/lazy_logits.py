@@ -1,26 +1,39 @@
 """`LazyLogits`: logits that are described by their factors, and need not be built.
 
-It is only a record, which every layer of the package may import. `_fused` computes with it.
+This module makes it something that a Keras model can return. `_fused` computes with it.
 """
 
-import dataclasses
+import functools
 import math
 import numbers
 from typing import Any
 
-from keras_perplexity._backends import compiler
+import keras
+import numpy as np
+
+from keras_perplexity._backends import Array, autodiff, backend, compiler
+from keras_perplexity._backends.arrays import cast, dtype_name, entry_point, read_values
+from keras_perplexity._core import keras_consumers
+from keras_perplexity._fused import output_layers
+from keras_perplexity._fused.contract import Head, Operands
+from keras_perplexity._fused.logit_factors import LogitFactors, changed_weights_error
+from keras_perplexity._fused.operands import build_logits, read_operands
+from keras_perplexity._keras import internals, masks
+from keras_perplexity._keras.patches import lazy_consumers, patch_keras
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class LazyLogits:
-    """Stands for `hidden @ kernel + bias` as the `y_pred` of a metric, the loss or a function.
+class LazyLogits(LogitFactors):
+    """Stands for `hidden @ kernel + bias`, with the weights as they are when it is made.
 
-    Large logits are worked through in tiles, where masked rows cost no matmul. Small ones are
-    simply built. Gradients reach all three arrays. It is logits whatever `from_logits` says.
+    A model's `call` may return it in place of logits. It is also the `y_pred` that our metrics,
+    loss and functions take, whatever `from_logits` says, as do Keras's sparse cross-entropy and
+    accuracy. They work through large logits in tiles, where masked rows cost no matmul, and the
+    metrics reuse what the loss has computed. Gradients reach all three arrays.
 
     Args:
         hidden: Of the labels' shape, plus the hidden size. Its Keras mask applies.
-        kernel: `(hidden_size, vocab_size)`, as in `Dense`.
+        kernel: `(hidden_size, vocab_size)`, as in `Dense`. It may also be the output layer itself,
+            which then gives the other three arguments.
         bias: `(vocab_size,)`.
         soft_cap: If given, each logit `x` becomes `soft_cap * tanh(x / soft_cap)`.
         transposed: Whether `kernel` is `(vocab_size, hidden_size)`, as in `Embedding`.
@@ -31,17 +44,116 @@ class LazyLogits:
     3.0
     """
 
-    hidden: Any
-    kernel: Any
-    bias: Any = None
-    soft_cap: float | None = None
-    transposed: bool = False
+    _has_gradient = False
 
-    def __post_init__(self) -> None:
-        cap = self.soft_cap
-        is_positive = isinstance(cap, numbers.Real) and 0 < float(cap) < math.inf
-        if cap is not None and not is_positive:
-            raise ValueError(f"`soft_cap` must be a positive number. Received: soft_cap={cap!r}")
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        lazy = super().__new__(cls)
+        if (args or kwargs) and _prepare_keras():
+            # Keras is tracing a model for its shapes, and can describe only tensors.
+            lazy.__init__(*args, **kwargs)  # type: ignore[misc]
+            return lazy._placeholder()
+        return lazy
+
+    def __init__(
+        self,
+        hidden: Any,
+        kernel: Any,
+        bias: Any = None,
+        soft_cap: float | None = None,
+        transposed: bool = False,
+    ) -> None:
+        is_positive = isinstance(soft_cap, numbers.Real) and 0 < float(soft_cap) < math.inf
+        if soft_cap is not None and not is_positive:
+            raise ValueError(
+                f"`soft_cap` must be a positive number. Received: soft_cap={soft_cap!r}"
+            )
+        if isinstance(hidden, keras.KerasTensor):
+            raise ValueError(
+                "`LazyLogits` needs real hidden states, not those of a functional model that is "
+                "being built. Return it from the `call` of a layer, or of a model."
+            )
+        if isinstance(kernel, keras.Layer):
+            if bias is not None or transposed:
+                raise ValueError("A layer as `kernel` gives `bias` and `transposed` itself.")
+            factors = output_layers.factors_of_given_layer(kernel, hidden, soft_cap)
+        else:
+            factors = LogitFactors(*_read_variables(hidden, kernel, bias), soft_cap, transposed)
+        self.hidden = factors.hidden
+        self.kernel = factors.kernel
+        self.bias = factors.bias
+        self.soft_cap = factors.soft_cap
+        self.transposed = factors.transposed
+        arrays = [self.hidden, self.kernel, self.bias]
+        self._has_gradient = backend.name == "torch" and any(map(autodiff.tracks_gradient, arrays))
+        self.has_changed()  # This notes the weights' present version.
+
+    @entry_point
+    def build(self) -> Array:
+        """Return the logits as a tensor, in the dtype of the hidden states and with their mask."""
+        if self.has_changed():
+            raise changed_weights_error()
+        mask = masks.mask_of(self.hidden)
+        operands = read_operands(self)
+        hidden = backend.to_tensor(operands.hidden)
+        weight = backend.to_tensor(operands.weight, like=hidden)
+        bias = None if operands.bias is None else backend.to_tensor(operands.bias, like=hidden)
+        head = Head(self.soft_cap, bool(self.transposed), dtype_name(hidden))
+        logits = build_logits(head, Operands(hidden, weight, bias))
+        return logits if mask is None else masks.attach_mask(logits, mask)
+
+    # Through these three, `predict` and any other loss or metric get the built logits.
+
+    def __jax_array__(self) -> Array:
+        return self.build()
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Array:
+        logits = self.build()
+        return logits if dtype is None else backend.cast(logits, dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self._has_gradient:
+            raise ValueError(
+                "As a NumPy array, this `LazyLogits` would lose its gradient. Call its `build()` "
+                "for a tensor. In `fit`, a model that returns it takes only `TokenCrossentropy`, "
+                "this package's metrics, and Keras's sparse cross-entropy and accuracy."
+            )
+        return np.asarray(read_values(self.build()), dtype)
+
+    def _placeholder(self) -> Array:
+        """Return a tensor of the logits' shape and dtype, which on torch takes no memory."""
+        operands = read_operands(self)
+        *token_shape, _ = keras.ops.shape(operands.hidden)
+        return keras.ops.broadcast_to(operands.hidden[..., :1], (*token_shape, self.shape[-1]))
+
+
+def _read_variables(hidden: Any, kernel: Any, bias: Any) -> Operands:
+    """Take the values of variables now, as a matmul in the running layer would.
+
+    Later they may have been updated, and on JAX they are at hand only during the model's call.
+    """
+    weight = backend.read_variable(kernel)
+    is_autocast = isinstance(kernel, keras.Variable) and dtype_name(weight) != kernel.dtype
+    if is_autocast and dtype_name(hidden) != dtype_name(weight):
+        mask = masks.mask_of(hidden)
+        hidden = cast(hidden, dtype_name(weight))
+        if mask is not None:
+            hidden = masks.attach_mask(hidden, mask)
+    return Operands(backend.read_variable(hidden), weight, backend.read_variable(bias))
+
+
+@compiler.call_while_tracing
+def _prepare_keras() -> bool:
+    """Patch Keras if that is not done yet, and return whether it is building a model."""
+    _patch_once()
+    return internals.is_building()
+
+
+@functools.cache
+def _patch_once() -> None:
+    patch_keras()
+    lazy_consumers.install(
+        LogitFactors, keras_consumers.sparse_crossentropy, keras_consumers.accuracy_inputs
+    )
 
 
 compiler.register_dataclass(

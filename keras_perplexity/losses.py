@@ -15,14 +15,16 @@ from keras_perplexity._backends.arrays import (
     entry_point,
     is_integer,
 )
-from keras_perplexity._core import arguments
+from keras_perplexity._core import arguments, shared_pass
 from keras_perplexity._core.arguments import MaskTokenId
 from keras_perplexity._core.inputs import Batch, Predictions, read_batch, read_predictions
+from keras_perplexity._core.keras_consumers import KerasReduction
 from keras_perplexity._core.labels import to_ids
 from keras_perplexity._core.sources import Losses, Scores
 from keras_perplexity._core.tokens import Options, Tokens, score_batch
+from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity._keras import masks
-from keras_perplexity.lazy_logits import LazyLogits
+from keras_perplexity._keras.bases import StepAwareLoss
 
 
 class _Unreduced(NamedTuple):
@@ -51,15 +53,8 @@ def _sum_over_tokens(tokens: Tokens) -> _Sums:
 _Summary = TypeVar("_Summary", _Unreduced, _Sums)
 
 
-class _KerasReduction(keras.losses.Loss):
-    """Applies Keras's own weighting and reduction to losses that are given as `y_pred`."""
-
-    def call(self, y_true: Any, y_pred: Any) -> Array:
-        return y_pred
-
-
 @keras.saving.register_keras_serializable(package="keras_perplexity")
-class TokenCrossentropy(keras.losses.Loss):
+class TokenCrossentropy(StepAwareLoss):
     """Sparse cross-entropy of logits, in one pass and without a float32 copy.
 
     It stands in for `SparseCategoricalCrossentropy(from_logits=True, ignore_class=...)`,
@@ -101,15 +96,17 @@ class TokenCrossentropy(keras.losses.Loss):
     @entry_point
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Array:
         # In a JAX training step, this keeps the mask for the metrics that run after the loss.
-        masked_tensor = y_pred.hidden if isinstance(y_pred, LazyLogits) else y_pred
+        masked_tensor = y_pred.hidden if isinstance(y_pred, LogitFactors) else y_pred
         masks.carry_mask_out_of_grad(masked_tensor, masks.attach_mask)
         if type(self).call is not TokenCrossentropy.call:
             return self._reduce_overridden_call(y_true, y_pred, sample_weight)
+        y_pred = shared_pass.resolve(y_true, y_pred, sample_weight, self._options())
         return self._reduce(read_batch(y_true, y_pred, sample_weight, from_logits=True))
 
     @entry_point
     def call(self, y_true: Any, y_pred: Any) -> Array:
         """Return each token's loss, unweighted. A subclass may override this."""
+        y_pred = shared_pass.resolve(y_true, y_pred, sample_weight=None, options=self._options())
         batch = read_batch(y_true, y_pred, sample_weight=None, from_logits=True)
         each = self._score(batch, _keep_each_token)
         return masks.attach_mask(each.weighted_losses, cast(each.unmasked, "bool"))
@@ -146,7 +143,7 @@ class TokenCrossentropy(keras.losses.Loss):
         matches_labels = tuple(labels.shape) in (losses_shape, (*losses_shape, 1))
         if not (has_token_rank and matches_labels):
             # These are not the losses of the tokens, so the tokens' masks do not apply to them.
-            reduction = _KerasReduction(self.name, self.reduction, self._sums_dtype)
+            reduction = KerasReduction(self.name, self.reduction, self._sums_dtype)
             return reduction(losses, losses, sample_weight)
         vocab_size = source.shape[-1] or INT32_MAX  # It may be unknown at trace time.
         computed = Predictions(Losses(losses, vocab_size), predictions.mask)

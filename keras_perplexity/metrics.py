@@ -29,13 +29,13 @@ from keras_perplexity._backends.arrays import (
     unstack,
 )
 from keras_perplexity._backends.warnings import warn
-from keras_perplexity._core import arguments, running_sums
+from keras_perplexity._core import arguments, running_sums, shared_pass
 from keras_perplexity._core.arguments import MaskTokenId
 from keras_perplexity._core.errors import Faults, fault_messages
 from keras_perplexity._core.inputs import read_batch
 from keras_perplexity._core.tokens import Options, Tokens, score_batch
 from keras_perplexity._keras import internals
-from keras_perplexity._keras.patches import StepAwareMetric
+from keras_perplexity._keras.bases import StepAwareMetric
 
 
 class _Totals(NamedTuple):
@@ -120,6 +120,7 @@ class NatsPerUnit(StepAwareMetric):
             ValueError: For a wrong shape or type, and in an eager call for a wrong value
                 at a scored position. The state stays as it was.
         """
+        y_pred = shared_pass.resolve(y_true, y_pred, sample_weight, self._options())
         batch = read_batch(
             y_true,
             y_pred,

@@ -79,6 +79,13 @@ class Backend:
             return x.value
         return x
 
+    def read_variable(self, x: Any) -> Any:
+        """Return the value that a variable has now. On torch, that still changes with it.
+
+        Anything but a variable is returned as it is.
+        """
+        return x.value if isinstance(x, keras.Variable) else x
+
     def to_numpy(self, x: Array) -> np.ndarray:
         """Read a tensor, without a copy where the framework allows."""
         return np.asarray(x)
@@ -157,6 +164,10 @@ class Autodiff:
         with respect to `y`. `backward` may itself be differentiated.
         """
         return forward(x, *constants)
+
+    def version(self, x: Array) -> int | None:
+        """Return a number that changes when `x` is changed in place, if there is such a number."""
+        return None
 
     def visit_primals(self, visit: Function, *tensors: Array) -> None:
         """Call `visit` on the values that these tracers become when they leave `jax.grad`."""

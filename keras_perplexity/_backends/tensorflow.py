@@ -77,6 +77,11 @@ class TensorFlowBackend(Backend):
             raise ValueError("Received a tensor of unknown rank. Use `tf.ensure_shape`.")
         return x
 
+    def read_variable(self, x: Any) -> Any:
+        x = super().read_variable(x)
+        # An update leaves this tensor alone: it copies a buffer that is still being read.
+        return tf.convert_to_tensor(x) if isinstance(x, tf.Variable) else x
+
     def to_tensor(self, x: Array, like: Array = None) -> Array:
         return tf.convert_to_tensor(x)
 

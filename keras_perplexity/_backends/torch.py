@@ -149,6 +149,11 @@ class TorchAutodiff(Autodiff):
             return x.detach()
         return x
 
+    def version(self, x: Array) -> int | None:
+        if torch.compiler.is_compiling() or not backend.is_tensor(x) or x.is_inference():
+            return None
+        return x._version
+
     def custom_gradient(
         self, forward: Function, backward: Function, x: Array, *constants: Array
     ) -> Array:

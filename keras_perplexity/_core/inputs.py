@@ -14,26 +14,18 @@ from keras_perplexity._backends.arrays import as_array, cast, is_float
 from keras_perplexity._core.labels import read_labels, to_ids
 from keras_perplexity._core.sources import Projection, Scores, Source
 from keras_perplexity._core.weights import read_weights
+from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity._fused.operands import read_operands
 from keras_perplexity._keras import internals, masks
-from keras_perplexity.lazy_logits import LazyLogits
 
 
 @dataclasses.dataclass(eq=False)
 class Predictions:
-    """A `y_pred` that has been read. It can be passed on as the `y_pred` of a metric or a loss.
-
-    It is no tuple, as Keras would take that for the predictions of several outputs.
-    """
+    """A `y_pred` that has been read. `read_batch` takes it in place of one."""
 
     source: Source
     mask: Array | None
     """The Keras mask."""
-
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        """Keras reads this when a loss raises, to add a hint to the error."""
-        return self.source.shape
 
 
 class Batch(NamedTuple):
@@ -90,14 +82,14 @@ def read_predictions(y_pred: Any, *, from_logits: bool) -> Predictions:
     """Any operation on a tensor drops its Keras mask, so the mask is read first."""
     if isinstance(y_pred, Predictions):
         return y_pred
-    if isinstance(y_pred, LazyLogits):
+    if isinstance(y_pred, LogitFactors):
         return read_lazy_logits(y_pred)
     mask = masks.mask_of(y_pred)
     scores = read_scores(y_pred, "y_pred", from_logits=from_logits)
     return Predictions(Scores(scores, from_logits), mask)
 
 
-def read_lazy_logits(lazy: LazyLogits, *, with_top1: bool = False) -> Predictions:
+def read_lazy_logits(lazy: LogitFactors, *, with_top1: bool = False) -> Predictions:
     mask = masks.mask_of(lazy.hidden)
     soft_cap = None if lazy.soft_cap is None else float(lazy.soft_cap)
     source = Projection(read_operands(lazy), soft_cap, bool(lazy.transposed), with_top1)

@@ -2,6 +2,7 @@
 
     routes          the way in: the table of which function serves which input
     contract        the records that those functions take and return
+    logit_factors   the fields of `LazyLogits`
     operands        checks the arrays of a `LazyLogits`, and builds its logits where that pays
     tile_forward    the losses, a tile of logits at a time
     tile_backward   the gradients of the output layer
@@ -11,7 +12,9 @@
     tile_autodiff   joins the two passes into one differentiable function
     torch_operator  lets `torch.compile` call both passes
     adapters/       the matrix primitives and the gradient wiring of each framework
+    output_layers   which Keras layers are a plain matmul, and their weights
     split           finds the output layer of a Keras model
+    refusals        why a model cannot be split, and the way round
 
 A tile is the logits of one block of rows for one range of classes.
 """

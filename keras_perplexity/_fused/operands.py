@@ -7,12 +7,12 @@ from keras_perplexity._backends import Array, backend
 from keras_perplexity._backends.arrays import as_array, cast, is_float
 from keras_perplexity._fused.adapters import tile_ops
 from keras_perplexity._fused.contract import Head, Operands
-from keras_perplexity.lazy_logits import LazyLogits
+from keras_perplexity._fused.logit_factors import LogitFactors
 
 xp = backend.xp
 
 
-def read_operands(lazy: LazyLogits) -> Operands:
+def read_operands(lazy: LogitFactors) -> Operands:
     """Return the arrays of `lazy`, or raise unless they are floats whose shapes fit together."""
     operands = Operands(
         hidden=_read_array(lazy.hidden, "hidden"),

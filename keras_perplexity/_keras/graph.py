@@ -51,17 +51,37 @@ def graph_inputs(model: keras.Model) -> Any:
     return getattr(_functional(model), "input", None)
 
 
-def is_dense(node: Node) -> bool:
-    """Whether the node calls a `Dense`, or a subclass that computes the same."""
-    return _call_name(node.operation) == "Dense.call"
+def graph_outputs(model: keras.Model) -> Any:
+    """Return the symbolic outputs of a model that is a graph, in their structure."""
+    return _functional(model).output  # type: ignore[union-attr]
 
 
-def is_reversed_embedding(node: Node) -> bool:
-    """Whether the node calls Keras's or KerasHub's `ReversibleEmbedding` with `reverse=True`."""
-    if _call_name(node.operation) != "ReversibleEmbedding.call":
-        return False
+def computes_as(layer: Any, class_name: str) -> bool:
+    """Whether the layer is of this class, or of a subclass that has not changed its `call`."""
+    return _call_name(layer) == f"{class_name}.call"
+
+
+def is_reversed(node: Node) -> bool:
+    """Whether the node passes `reverse=True`, as the second argument or by name."""
     named_args = dict(zip(["inputs", "reverse"], node.args, strict=False))
     return bool((named_args | node.kwargs).get("reverse"))
+
+
+def is_softmax_output(tensor: keras.KerasTensor) -> bool:
+    """Whether the graph shows that the last step before this tensor is a softmax."""
+    node = node_of(tensor)
+    operation = node.operation
+    if isinstance(operation, keras.Model):
+        is_plain = is_graph(operation) and len(operation.outputs) == 1
+        return is_plain and is_softmax_output(operation.outputs[0])
+    if computes_as(operation, "TimeDistributed"):
+        operation = operation.layer
+    ends_in_activation = any(
+        computes_as(operation, name) for name in ("Dense", "EinsumDense", "Activation")
+    )
+    if ends_in_activation:
+        return operation.activation is keras.activations.softmax
+    return computes_as(operation, "Softmax")  # The layer and the operation have this name.
 
 
 def has_call_hooks(layer: keras.Layer) -> bool:

@@ -34,34 +34,68 @@ def has_compiled_metrics(model: keras.Model) -> bool:
     return model._compile_metrics is not None
 
 
-class CompiledMetric(NamedTuple):
-    metric: keras.metrics.Metric
-    is_weighted: bool
-    """Whether it was passed in `weighted_metrics=`."""
+def compile_arguments(model: keras.Model) -> dict[str, Any] | None:
+    """Return the keyword arguments that would compile a model as it is now, if it is compiled."""
+    if not model.compiled:
+        return None
+    # Under `mixed_float16`, the optimizer has been wrapped to scale the loss.
+    return {**model._compile_config.config, "optimizer": model.optimizer}
 
 
-def compiled_metrics(model: keras.Model, y_true: Any, y_pred: Any) -> list[CompiledMetric]:
-    """Return the metrics of a model's first output, with names such as "accuracy" resolved.
+class CompiledWith(NamedTuple):
+    """What a model's `compile` was given, in flat lists. Some entries may be names or functions."""
 
-    If Keras has not built them yet, this does, as the model's first step would.
-    """
-    container = model._compile_metrics
-    if container is None:
-        return []
-    if not container.built:
-        container.build(y_true, y_pred)
-    unweighted = _metrics_of_first_output(container._flat_metrics)
-    weighted = _metrics_of_first_output(container._flat_weighted_metrics)
-    return [
-        *(CompiledMetric(metric, is_weighted=False) for metric in unweighted),
-        *(CompiledMetric(metric, is_weighted=True) for metric in weighted),
-    ]
+    losses: list[Any]
+    metrics: list[Any]
+    weighted_metrics: list[Any]
+
+    @property
+    def everything(self) -> list[Any]:
+        return self.losses + self.metrics + self.weighted_metrics
 
 
-def _metrics_of_first_output(groups: list[Any]) -> list[keras.metrics.Metric]:
-    """Keras keeps a group of metrics for each output, or None for an output without any."""
-    group = groups[0]
-    return [] if group is None else group.metrics
+def compiled_with(model: keras.Model) -> CompiledWith:
+    return listed_in(compile_arguments(model) or {})
+
+
+def listed_in(arguments: dict[str, Any]) -> CompiledWith:
+    """Return the losses and metrics among the keyword arguments of a `compile`."""
+    return CompiledWith(
+        losses=_listed(arguments.get("loss")),
+        metrics=_listed(arguments.get("metrics")),
+        weighted_metrics=_listed(arguments.get("weighted_metrics")),
+    )
+
+
+def _listed(nest: Any) -> list[Any]:
+    return [x for x in keras.tree.flatten(nest) if x is not None]
+
+
+class SparseLossSettings(NamedTuple):
+    from_logits: bool
+    ignore_class: int | None
+
+
+def sparse_loss_settings(loss: Any) -> SparseLossSettings | None:
+    """Return the settings of Keras's sparse cross-entropy over the last axis, if this is that."""
+    kind = keras.losses.SparseCategoricalCrossentropy
+    if not isinstance(loss, kind) or type(loss).call is not kind.call:
+        return None
+    settings = loss._fn_kwargs
+    if settings.get("axis", -1) != -1:
+        return None
+    return SparseLossSettings(settings["from_logits"], settings["ignore_class"])
+
+
+_ACCURACY_NAMES = ("acc", "accuracy", "sparse_categorical_accuracy", "SparseCategoricalAccuracy")
+
+
+def is_sparse_accuracy(metric: Any) -> bool:
+    """Whether this is Keras's sparse categorical accuracy, as a name, a function or an object."""
+    if isinstance(metric, str):
+        return metric in _ACCURACY_NAMES
+    function = getattr(metric, "_fn", metric)
+    return function is keras.metrics.sparse_categorical_accuracy
 
 
 class StepOutput(NamedTuple):

@@ -11,12 +11,12 @@ import numpy as np
 from keras_perplexity._backends import Array, compiler
 from keras_perplexity._backends.arrays import take, to_numpy
 from keras_perplexity._core import errors, inputs, tokens
+from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity.corpus import divergence
 from keras_perplexity.corpus.batching import WindowBatch, round_up
 from keras_perplexity.corpus.models.heads import LazyHead
 from keras_perplexity.corpus.models.language_model import LanguageModel, ModelOutput
 from keras_perplexity.corpus.windows import Window
-from keras_perplexity.lazy_logits import LazyLogits
 
 # The predictions of one block hold at most this many values, for all models together.
 _BLOCK_VALUES = 2**25
@@ -192,7 +192,7 @@ class Scorer:
         return 1 << (positions_that_fit.bit_length() - 1)
 
     def _losses(
-        self, model: LanguageModel, predictions: Array | LazyLogits, targets: _Targets
+        self, model: LanguageModel, predictions: Array | LogitFactors, targets: _Targets
     ) -> np.ndarray:
         """Return each target's loss in nats, by the same code as the metric, in `_core`."""
         given = inputs.read_batch(

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from keras_perplexity._backends import Array
 from keras_perplexity._backends.arrays import dtype_name
 from keras_perplexity._fused import contract
+from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity._fused.operands import build_logits, read_operands
-from keras_perplexity.lazy_logits import LazyLogits
 
 
 class Head:
@@ -26,12 +26,12 @@ class Head:
 class LazyHead(Head):
     """An output layer in float32 or wider, whose logits need not be built to be scored."""
 
-    def __init__(self, template: LazyLogits) -> None:
+    def __init__(self, template: LogitFactors) -> None:
         """The hidden states of `template` are ignored."""
         super().__init__(self._build)
         self._template = dataclasses.replace(template, hidden=None)
 
-    def lazy_logits(self, hidden: Array) -> LazyLogits:
+    def lazy_logits(self, hidden: Array) -> LogitFactors:
         return dataclasses.replace(self._template, hidden=hidden)
 
     def _build(self, hidden: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from keras_perplexity._backends import Array
 from keras_perplexity._backends.arrays import is_float
 from keras_perplexity._core.inputs import read_scores
+from keras_perplexity.lazy_logits import LazyLogits
 
 # The keys of transformers' outputs.
 _LOGITS = "logits"
@@ -41,7 +42,9 @@ def read_hidden_states(output: Any, name: str, token_shape: tuple[int, ...]) -> 
 
 def _pick_tensor(output: Any, key: str, name: str, token_shape: tuple[int, ...]) -> Any:
     if isinstance(output, Mapping) and key in output:
-        return output[key]
+        output = output[key]
+    if isinstance(output, LazyLogits):
+        return output.build()
     # A list may hold the model's outputs, or be the one output as nested lists of numbers.
     is_list_of_outputs = isinstance(output, list) and len(output) > 0
     is_list_of_outputs = is_list_of_outputs and len(np.shape(output[0])) > len(token_shape)

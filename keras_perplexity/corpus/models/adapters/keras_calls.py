@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_perplexity._backends import Function
-from keras_perplexity._fused.split import CannotSplitError, Split
+from keras_perplexity._fused.refusals import CannotSplitError
+from keras_perplexity._fused.split import Split
 from keras_perplexity._keras import internals
 from keras_perplexity.corpus.models.runtimes import runtime
 from keras_perplexity.corpus.models.runtimes.base import CompiledCall, without_compiling
+from keras_perplexity.lazy_logits import LazyLogits
 
 
 class SplitCalls(NamedTuple):
@@ -60,6 +62,11 @@ def _settings_of(layer: keras.Layer) -> dict[str, Any]:
     return settings
 
 
+def _built(output: Any) -> Any:
+    """A `LazyLogits` that left a compiled call would take a copy of its kernel along."""
+    return output.build() if isinstance(output, LazyLogits) else output
+
+
 def _make_calls(model: keras.Model, signature: _Signature) -> ModelCalls:
     variables = model.variables
     weak_model = weakref.proxy(model)
@@ -69,7 +76,10 @@ def _make_calls(model: keras.Model, signature: _Signature) -> ModelCalls:
             return runtime.compile(function, variables)
         return without_compiling(function)
 
-    whole = prepare(lambda inputs: weak_model(inputs, training=False))
+    def call_whole(inputs: Any) -> Any:
+        return keras.tree.map_structure(_built, weak_model(inputs, training=False))
+
+    whole = prepare(call_whole)
     try:
         split = Split(model)
     except CannotSplitError:

@@ -52,14 +52,16 @@ class KerasAdapter(ModelAdapter):
     def split(self, ids: np.ndarray) -> SplitModel | None:
         """The proof is the model's graph, which lists every operation after the hidden states."""
         parts = self._calls.parts
-        if parts is None or any(map(graph.has_call_hooks, [self.model, *parts.split.layers])):
+        if parts is None or len(self.model.outputs) > 1:
+            return None
+        if any(map(graph.has_call_hooks, [self.model, *parts.split.layers])):
             return None
         body = functools.partial(self._run, parts.body)
         if parts.split.rounds_to_16_bits:
             # A `LazyHead` would skip that rounding, so the model's own layers make the logits.
             return SplitModel(body, Head(functools.partial(parts.head, self._changed_variables)))
         hidden = body(ids, np.ones(ids.shape, "bool"))
-        return SplitModel(body, LazyHead(parts.split.logits(hidden)))
+        return SplitModel(body, LazyHead(parts.split.factors(hidden)))
 
     def _read_fixed_shape(self) -> None:
         if not self._inputs:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity.corpus.models.adapters.base import SplitFailedError
 from keras_perplexity.corpus.models.heads import Head, LazyHead
-from keras_perplexity.lazy_logits import LazyLogits
 
 # The names of the operations that may be recorded, if their other arguments are constants.
 _CONVERSIONS = {"float", "to", "contiguous"}
@@ -135,7 +135,7 @@ def make_head(layer: torch.nn.Linear, recipe: Recipe) -> Head:
     bias = None if layer.bias is None else layer.bias.to(dtype)
     rounds_to_16_bits = torch.finfo(dtype).bits < 32
     if not recipe.steps and not rounds_to_16_bits:
-        return LazyHead(LazyLogits(hidden=None, kernel=weight, bias=bias, transposed=True))
+        return LazyHead(LogitFactors(hidden=None, kernel=weight, bias=bias, transposed=True))
 
     def build_logits(hidden: torch.Tensor) -> torch.Tensor:
         logits = torch.nn.functional.linear(hidden.to(dtype), weight, bias)

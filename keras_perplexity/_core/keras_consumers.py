@@ -1,0 +1,96 @@
+"""Keras's own sparse cross-entropy and accuracy, computed from a `LazyLogits`.
+
+`_keras/patches/lazy_consumers.py` sends them here. Only each token's loss, and whether its label
+wins, are ours. Keras's own code weights and reduces them, so the figures are Keras's.
+"""
+
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.arrays import as_array, cast, entry_point
+from keras_perplexity._core import shared_pass
+from keras_perplexity._core.inputs import read_batch
+from keras_perplexity._core.needs import needs_of_accuracy
+from keras_perplexity._core.tokens import Options, Tokens, score_batch
+from keras_perplexity._fused.logit_factors import LogitFactors
+from keras_perplexity._keras import internals, masks
+
+
+class KerasReduction(keras.losses.Loss):
+    """Applies Keras's own weighting and reduction to losses that are given as `y_pred`."""
+
+    def call(self, y_true: Any, y_pred: Any) -> Array:
+        return y_pred
+
+
+class _TokenLosses(NamedTuple):
+    losses: Array
+    unmasked: Array
+
+
+def _losses_and_mask(tokens: Tokens) -> _TokenLosses:
+    return _TokenLosses(tokens.losses, tokens.unmasked)
+
+
+@entry_point
+def sparse_crossentropy(
+    loss: keras.Loss, y_true: Any, lazy: LogitFactors, sample_weight: Any
+) -> Array:
+    settings = internals.sparse_loss_settings(loss)
+    assert settings is not None
+    if not settings.from_logits:
+        raise ValueError(
+            "`LazyLogits` are logits, but the loss takes probabilities. Pass it `from_logits=True`."
+        )
+    masks.carry_mask_out_of_grad(lazy.hidden, masks.attach_private_mask)
+    masked_ids = () if settings.ignore_class is None else (int(settings.ignore_class),)
+    min_dtype = "float64" if loss.dtype == "float64" else "float32"
+    options = Options(masked_ids, min_dtype, differentiable=True)
+
+    token_weights = _if_one_for_each_token(sample_weight, lazy)
+    predictions = shared_pass.resolve(y_true, lazy, token_weights, options)
+    has_weight = None if token_weights is None else keras.ops.not_equal(token_weights, 0)
+    batch = read_batch(y_true, predictions, has_weight, from_logits=True)
+    each = score_batch(batch, options, _losses_and_mask)
+
+    like = batch.source.main_array
+    losses = backend.to_tensor(cast(each.losses, min_dtype), like)
+    if masked_ids or batch.mask is not None:
+        losses = masks.attach_mask(losses, backend.to_tensor(each.unmasked, like))
+    return KerasReduction(loss.name, loss.reduction, loss.dtype)(losses, losses, sample_weight)
+
+
+class AccuracyInputs(NamedTuple):
+    y_true: Array
+    y_pred: Array
+
+
+@entry_point
+def accuracy_inputs(y_true: Any, lazy: LogitFactors, sample_weight: Any) -> AccuracyInputs:
+    """Return scores of two classes, with 0 as every label.
+
+    Class 0 wins where the true label has the largest logit, so the accuracy is the same.
+    """
+    token_weights = _if_one_for_each_token(sample_weight, lazy)
+    needs = needs_of_accuracy(is_weighted=token_weights is not None)
+    request = shared_pass.Request(y_true, token_weights, needs)
+    results = shared_pass.kept_results(lazy, request)
+    if results is None:
+        results = shared_pass.compute(lazy, request, differentiable=False).results
+    is_top1 = backend.to_tensor(results.is_top1)
+    scores = keras.ops.stack([is_top1, 1 - is_top1], axis=-1)
+    mask = masks.mask_of(lazy.hidden)
+    if mask is not None:
+        scores = masks.attach_mask(scores, mask)
+    return AccuracyInputs(keras.ops.zeros_like(is_top1), scores)
+
+
+def _if_one_for_each_token(sample_weight: Any, lazy: LogitFactors) -> Any:
+    """Keras aligns weights of fewer axes otherwise than we do, so those mask no row."""
+    if sample_weight is None:
+        return None
+    num_token_axes = len(lazy.shape) - 1
+    has_all_axes = len(as_array(sample_weight, "sample_weight").shape) >= num_token_axes
+    return sample_weight if has_all_axes else None

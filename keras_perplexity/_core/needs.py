@@ -1,0 +1,55 @@
+"""Which rows a pass over a `LazyLogits` must compute, so that it serves a loss and its metrics."""
+
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_perplexity._core.tokens import Options
+from keras_perplexity._keras import internals
+from keras_perplexity._keras.patches.wrapping import Ours
+
+
+class Needs(NamedTuple):
+    """A row is computed unless it is masked in one of these ways, or by the Keras mask."""
+
+    masked_ids: tuple[int, ...]
+    skips_zero_weights: bool
+    min_dtype: str
+    top1: bool = False
+    """Whether an accuracy needs to know if each label has the largest logit."""
+
+    def joined_with(self, other: "Needs") -> "Needs":
+        needs_float64 = "float64" in (self.min_dtype, other.min_dtype)
+        return Needs(
+            masked_ids=tuple(i for i in self.masked_ids if i in other.masked_ids),
+            skips_zero_weights=self.skips_zero_weights and other.skips_zero_weights,
+            min_dtype="float64" if needs_float64 else "float32",
+            top1=self.top1 or other.top1,
+        )
+
+
+def needs_of_options(options: Options) -> Needs:
+    return Needs(options.masked_ids, skips_zero_weights=True, min_dtype=options.min_dtype)
+
+
+def needs_of_accuracy(*, is_weighted: bool) -> Needs:
+    """Keras's accuracy counts masked ids too, and under `metrics=` tokens of weight 0."""
+    return Needs(masked_ids=(), skips_zero_weights=is_weighted, min_dtype="float32", top1=True)
+
+
+def with_needs_of_metrics(needs: Needs, model: keras.Model) -> Needs:
+    """Add what the model's compiled metrics will need. Any other metric gets built logits."""
+    compiled = internals.compiled_with(model)
+    for metric in compiled.metrics:
+        needs = _with_needs_of(needs, metric, is_weighted=False)
+    for metric in compiled.weighted_metrics:
+        needs = _with_needs_of(needs, metric, is_weighted=True)
+    return needs
+
+
+def _with_needs_of(needs: Needs, metric: Any, *, is_weighted: bool) -> Needs:
+    if internals.is_sparse_accuracy(metric):
+        return needs.joined_with(needs_of_accuracy(is_weighted=is_weighted))
+    if isinstance(metric, Ours):  # Ours skip tokens of weight 0 under `metrics=` too.
+        return needs.joined_with(needs_of_options(metric._options()))
+    return needs

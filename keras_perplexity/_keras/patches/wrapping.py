@@ -1,0 +1,44 @@
+"""How a method is wrapped, and how a wrapper tells whether a model uses this package."""
+
+import functools
+from collections.abc import Callable
+
+import keras
+
+from keras_perplexity._backends import Function
+from keras_perplexity._keras import internals
+
+
+class Ours:
+    """Marks this package's metrics and its loss."""
+
+    _options: Function
+    """Returns the `Options` with which it scores tokens."""
+
+
+def wrap_method(owner: type, name: str, wrap: Callable[[Function], Function]) -> None:
+    """Replace a method by `wrap(method)`, which keeps its name, docstring and signature."""
+    method = getattr(owner, name)
+    setattr(owner, name, functools.wraps(method)(wrap(method)))
+
+
+def before_steps(prepare: Callable[[keras.Model], None]) -> None:
+    """Have `fit`, `evaluate` and their kin for one batch call `prepare(model)` first."""
+
+    def wrap(method: Function) -> Function:
+        def make_function(self: keras.Model, *args: object, **kwargs: object) -> object:
+            prepare(self)
+            return method(self, *args, **kwargs)
+
+        return make_function
+
+    wrap_method(keras.Model, "make_train_function", wrap)
+    wrap_method(keras.Model, "make_test_function", wrap)
+
+
+def has_our_loss(model: keras.Model) -> bool:
+    return any(isinstance(loss, Ours) for loss in internals.compiled_with(model).losses)
+
+
+def has_our_loss_or_metric(model: keras.Model) -> bool:
+    return any(isinstance(x, Ours) for x in internals.compiled_with(model).everything)
