@@ -18,7 +18,7 @@ def token_bytes(tokenizer: Any, vocabulary_size: int | None = None) -> np.ndarra
 
     Args:
         tokenizer: A byte-level BPE or SentencePiece tokenizer, of transformers, `tokenizers`,
-            `sentencepiece` or KerasHub.
+            `sentencepiece` or KerasHub, or KerasHub's `ByteTokenizer` with `lowercase=False`.
         vocabulary_size: The model's number of classes, if that is more than the tokenizer's.
     """
     # A preprocessor holds its tokenizer under this name.
@@ -28,8 +28,9 @@ def token_bytes(tokenizer: Any, vocabulary_size: int | None = None) -> np.ndarra
     if not lengths:
         raise ValueError(
             f"Cannot measure the tokens of this {type(tokenizer).__name__}: only byte-level BPE, "
-            "and SentencePiece with a piece for a space, have tokens whose bytes add up to those "
-            "of the text. `evaluate_corpus` measures the text itself."
+            "SentencePiece with a piece for a space, and a `ByteTokenizer` that neither lowercases "
+            "nor normalizes have tokens whose bytes add up to those of the text. "
+            "`evaluate_corpus` measures the text itself."
         )
 
     size = max(lengths) + 1

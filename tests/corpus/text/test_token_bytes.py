@@ -113,3 +113,34 @@ def test_a_function_is_refused_because_it_shows_no_vocabulary():
 def test_a_vocabulary_size_below_the_tokenizers_is_refused():
     with pytest.raises(ValueError, match="vocabulary_size"):
         token_bytes(bpe(), vocabulary_size=TOKENIZER_VOCAB_SIZE - 1)
+
+
+def test_the_mark_for_a_space_is_a_plain_character_in_a_byte_level_added_token():
+    text = "<tool▁call>"
+    tokenizer = bpe()
+    tokenizer.add_tokens([text])
+
+    ids = tokenizer.encode(text).ids
+
+    assert token_bytes(tokenizer)[ids].tolist() == [len(text.encode())]
+
+
+def test_a_tokenizer_that_renumbers_the_pieces_of_sentencepiece_is_measured_by_its_own_ids():
+    from transformers import PreTrainedTokenizer
+
+    processor = sentencepiece_processor()
+    # As in the models that come from fairseq, one more token shifts the id of each piece.
+    pieces = ["<pad>", *map(processor.id_to_piece, range(TOKENIZER_VOCAB_SIZE))]
+
+    class ShiftedTokenizer(PreTrainedTokenizer):
+        sp_model = processor
+        vocab_size = len(pieces)
+
+        def get_vocab(self):
+            return {piece: token_id for token_id, piece in enumerate(pieces)}
+
+    byte_lengths = token_bytes(ShiftedTokenizer(pad_token="<pad>"))
+
+    for text in SCRIPTS:
+        ids = [piece_id + 1 for piece_id in processor.encode(text)]
+        assert byte_lengths[ids].sum() == len(text.encode()), text

@@ -30,11 +30,12 @@ def carried_by(model: Any) -> Any:
 
 
 def adapter_for(given: Any, sample_text: str) -> Adapter:
-    """Return the adapter that asks the tokenizer, or else one that tests it on the sample."""
+    """Return the adapter of a known library, or else one that tests a function on the sample."""
     given = carried_by(given) or given
-    if hasattr(given, "tokenizer") and hasattr(given, "generate_preprocess"):
+    is_preprocessor = hasattr(given, "tokenizer") and hasattr(given, "generate_preprocess")
+    if is_preprocessor:
         return _adapter_for_preprocessor(given, sample_text)
-    adapter = _asking_adapter_for(given)
+    adapter = _known_adapter_for(given)
     if adapter is not None:
         return adapter
     if callable(given):
@@ -52,22 +53,20 @@ def library_adapter_for(tokenizer: Any) -> Adapter | None:
         return TokenizersAdapter(tokenizer)
     if is_a(tokenizer, "sentencepiece", "SentencePieceProcessor"):
         return SentencePieceAdapter(tokenizer)
-    if any(is_a(tokenizer, "keras_hub", name) for name in keras_hub.BASE_CLASSES):
-        return keras_hub.KerasHubAdapter(tokenizer)
     if isinstance(tokenizer, keras.layers.TextVectorization):
         return TextVectorizationAdapter(tokenizer)
-    return None
+    return keras_hub.adapter_for(tokenizer)
 
 
-def _asking_adapter_for(given: Any) -> Adapter | None:
-    """Return an adapter that asks, if `given` is a library's tokenizer or plainly calls one."""
+def _known_adapter_for(given: Any) -> Adapter | None:
+    """Return the adapter of a known tokenizer, or of its method or `functools.partial`."""
     if given is str.encode:
         return Utf8Adapter()
     if isinstance(given, functools.partial):
         return _adapter_for_partial(given)
     is_method = inspect.ismethod(given) or inspect.isbuiltin(given)
     if is_method and given.__name__ in _ENCODING_METHODS:
-        return _asking_adapter_for(given.__self__)
+        return _known_adapter_for(given.__self__)
     if _tokenizes_in_its_own_way(given):
         return None
     return library_adapter_for(given)
@@ -85,7 +84,7 @@ def _adapter_for_preprocessor(preprocessor: Any, sample_text: str) -> Adapter:
 def _adapter_for_partial(partial: functools.partial[Any]) -> Adapter | None:
     if partial.args or not _HARMLESS_OPTIONS.issuperset(partial.keywords):
         return None
-    adapter = _asking_adapter_for(partial.func)
+    adapter = _known_adapter_for(partial.func)
     if adapter is not None and not partial.keywords.get("add_special_tokens", True):
         adapter.prefix = []
     return adapter

@@ -57,6 +57,19 @@ class SentencePieceAdapter(Adapter):
             return None
         return lengths
 
+    def token_bytes_in(self, vocabulary: dict[str, int]) -> dict[int, int] | None:
+        """Measure the tokens of a wrapper, which may renumber the pieces and add others."""
+        piece_lengths = self.token_bytes()
+        if piece_lengths is None:
+            return None
+        length_by_piece = {}
+        for piece_id, length in piece_lengths.items():
+            length_by_piece[self._processor.id_to_piece(piece_id)] = length
+        lengths = {}
+        for token, token_id in vocabulary.items():
+            lengths[token_id] = length_by_piece.get(token, piece_bytes(token))
+        return lengths
+
     def _unknown_bytes(self, encoded: Encoded) -> int:
         if self.unknown_id not in encoded.ids:
             return 0

@@ -67,8 +67,13 @@ class TokenizersAdapter(Adapter):
         lengths = self._vocabulary_bytes(description)
         if lengths is None:
             return None
+        is_byte_level = _is_byte_level(description)
         for token in description["added_tokens"]:
-            lengths[token["id"]] = piece_bytes(token["content"])
+            if is_byte_level:
+                # Here "▁" is a character like any other, and does not stand for a space.
+                lengths[token["id"]] = len(token["content"].encode())
+            else:
+                lengths[token["id"]] = piece_bytes(token["content"])
         for token_id in self.markers:
             lengths[token_id] = 0
         if self.unknown_id is not None:
@@ -138,11 +143,10 @@ class TokenizersAdapter(Adapter):
         if marks_words:
             return None
         vocabulary = self._tokenizer.get_vocab(with_added_tokens=False)
-        steps = [description["pre_tokenizer"], description["decoder"]]
-        steps_as_text = json.dumps(steps, ensure_ascii=False)
-        if '"ByteLevel"' in steps_as_text:
+        if _is_byte_level(description):
             # A byte-level token has one letter for each byte.
             return {token_id: len(token) for token, token_id in vocabulary.items()}
+        steps_as_text = _steps_as_text(description)
         if SPACE_MARK not in steps_as_text:
             return None
 
@@ -157,3 +161,13 @@ class TokenizersAdapter(Adapter):
             else:
                 lengths[token_id] = piece_bytes(token)
         return lengths
+
+
+def _is_byte_level(description: dict[str, Any]) -> bool:
+    return '"ByteLevel"' in _steps_as_text(description)
+
+
+def _steps_as_text(description: dict[str, Any]) -> str:
+    """Return the pre-tokenizer and the decoder as JSON, in which nested steps can be searched."""
+    steps = [description["pre_tokenizer"], description["decoder"]]
+    return json.dumps(steps, ensure_ascii=False)

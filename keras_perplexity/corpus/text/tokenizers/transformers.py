@@ -72,7 +72,9 @@ class TransformersAdapter(Adapter):
         if self._backend is not None:
             lengths = self._backend.token_bytes()
         elif hasattr(self._tokenizer, "sp_model"):
-            lengths = SentencePieceAdapter(self._tokenizer.sp_model).token_bytes()
+            sentencepiece = SentencePieceAdapter(self._tokenizer.sp_model)
+            lengths = sentencepiece.token_bytes_in(self._tokenizer.get_vocab())
         if lengths is None:
             return None
-        return lengths | dict.fromkeys(self._tokenizer.all_special_ids, 0)
+        special_ids = [*self._tokenizer.all_special_ids, *self.markers]
+        return lengths | dict.fromkeys(special_ids, 0)
