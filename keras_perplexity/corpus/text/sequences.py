@@ -18,6 +18,7 @@ class Tokenized(NamedTuple):
     ids: np.ndarray
     """With the BOS, if there is one."""
     scored: np.ndarray
+    """Whether each id counts. The first is always True, although nothing predicts it."""
     facts: dict[str, int]
     """What a report keeps: hashes that identify the document, and the size of its text."""
 
@@ -82,6 +83,7 @@ def _join_text(
 ) -> _Joined:
     identifying_text = document
     if prompt is not None:
+        # The length tells apart two pairs that split the same text at different places.
         identifying_text = f"{len(prompt)}:{prompt}{document}"
     text_hash = _hash(identifying_text.encode())
 
@@ -107,8 +109,7 @@ def _prepend(first: int | bool, values: np.ndarray) -> np.ndarray:
 def _checked_copy(given: np.ndarray, vocabulary_size: int) -> np.ndarray:
     """Return a private copy: windows wait for their batch, and a reader may reuse its buffer."""
     ids = np.array(to_ids(given))
-    # Read without a sign, a negative id is larger than any vocabulary.
-    is_wrong = ids.view("uint32") >= vocabulary_size
+    is_wrong = (ids < 0) | (ids >= vocabulary_size)
     if np.count_nonzero(is_wrong):
         position = is_wrong.argmax()
         raise ValueError(
@@ -120,7 +121,8 @@ def _checked_copy(given: np.ndarray, vocabulary_size: int) -> np.ndarray:
 
 
 def _hash_ids(ids: np.ndarray, scored: np.ndarray, *, has_bos: bool) -> int:
-    """Hash the ids after the BOS, with the bits of unscored ones inverted, as reports store it."""
+    """Hash the ids after the BOS, and which are scored. Saved reports rely on this exact form."""
+    # An unscored id is inverted. That makes it negative, and so unlike any scored one.
     marked = ids
     if np.count_nonzero(scored) < len(scored):
         marked = np.where(scored, ids, ~ids)

@@ -2,7 +2,7 @@
 
 import pytest
 from support.completions import assert_completions_match_offsets
-from support.corpora import BOS_ID, CHECK_CALLS, TEXT, bigram, bpe, causal, digits, evaluate
+from support.corpora import BOS_ID, TEXT, bigram, bpe, causal, digits, evaluate
 from support.helpers import only
 
 pytestmark = only("numpy")
@@ -21,18 +21,20 @@ def test_a_completion_has_the_losses_that_it_has_at_the_end_of_the_whole_text():
     assert report.tokens == len(COMPLETION)
 
 
-def test_a_window_that_holds_only_the_prompt_is_not_fed():
+def count_windows_fed(prompt):
     batch_sizes = []
 
     def recording_model(ids):
         batch_sizes.append(len(ids))
         return causal(ids)
 
-    evaluate([COMPLETION, []], recording_model, prompts=LONG_PROMPT, stride=2, keep_tokens=True)
+    evaluate([COMPLETION, []], recording_model, prompts=prompt, stride=2, keep_tokens=True)
+    return sum(batch_sizes)
 
-    # The two tokens of the completion fall into two windows.
-    windows_fed = sum(batch_sizes[CHECK_CALLS:])
-    assert windows_fed == 2
+
+def test_a_window_that_holds_only_the_prompt_is_not_fed():
+    # Both counts include the calls that check the model, however many those are.
+    assert count_windows_fed(LONG_PROMPT * 3) == count_windows_fed(LONG_PROMPT)
 
 
 def test_each_token_that_holds_part_of_a_completion_is_scored():

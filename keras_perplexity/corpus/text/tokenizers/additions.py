@@ -37,11 +37,14 @@ class Padding(NamedTuple):
         return ids
 
     def length_in(self, ids: np.ndarray) -> int:
-        return leading_count(self.padded_end_last(ids)[::-1], self.token_id)
+        padded_end_first = ids if self.on_left else ids[::-1]
+        return leading_count(padded_end_first, self.token_id)
 
     def remove(self, ids: np.ndarray) -> np.ndarray:
-        kept_count = len(ids) - self.length_in(ids)
-        return self.padded_end_last(self.padded_end_last(ids)[:kept_count])
+        padding_length = self.length_in(ids)
+        if self.on_left:
+            return ids[padding_length:]
+        return ids[: len(ids) - padding_length]
 
 
 class Frame(NamedTuple):
@@ -145,6 +148,7 @@ def _frame_by_variety(attempt: Attempt, sample: str) -> Frame | None:
     """Return the ends that parts of the sample share, or None if all give the same tokens."""
     results: list[np.ndarray] = []
     frame = None
+    new_token_end = None
     # The text grows until it gives an id that the shortest text does not.
     for end in range(len(sample) + 1):
         ids = attempt(sample[:end])
@@ -155,12 +159,13 @@ def _frame_by_variety(attempt: Attempt, sample: str) -> Frame | None:
         if len(frame.prefix) == 0 and len(frame.suffix) == 0:
             return NO_FRAME
         if not np.isin(ids, results[0]).all():
+            new_token_end = end
             break
-    else:
+    if frame is None or new_token_end is None:
         return None
 
     # One of these texts begins with that new token, so only an added id can come before it.
-    endings = [sample[start:end] for start in range(1, end)]
+    endings = [sample[start:new_token_end] for start in range(1, new_token_end)]
     for text in [*endings, sample]:
         ids = attempt(text)
         if ids is not None:
@@ -183,13 +188,15 @@ def _frame_by_repetition(attempt: Attempt, sample: str) -> Frame | None:
             continue
         repeated_ids = collections.Counter(twice.tolist()) - collections.Counter(once.tolist())
         own_positions = np.flatnonzero(np.isin(twice, list(repeated_ids)))
-        around_own = Frame(prefix=twice[: own_positions[0]], suffix=twice[own_positions[-1] + 1 :])
+        own_start = own_positions[0]
+        own_end = own_positions[-1] + 1
+        around_own = Frame(prefix=twice[:own_start], suffix=twice[own_end:])
         return _narrow(around_own, once)
     return None
 
 
 def _narrow(frame: Frame | None, ids: np.ndarray) -> Frame:
-    """Return as much of a frame as stands around `ids` too. The first ids may be all frame."""
+    """Return the part of a frame that `ids` has too. With no frame yet, any id may be in it."""
     if frame is None:
         return Frame(prefix=ids, suffix=ids)
     prefix_length = shared_start(frame.prefix, ids)

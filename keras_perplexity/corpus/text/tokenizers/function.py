@@ -30,7 +30,7 @@ class _Filler(NamedTuple):
     """Text to put on the padded side of another, so that no real token touches the padding."""
 
     text: str
-    padding_ids: int
+    padding_id_count: int
     """How many of its first tokens have the padding's id, as a space may."""
 
 
@@ -43,7 +43,7 @@ class FunctionAdapter(Adapter):
         self._frame = NO_FRAME
         # For each result that was returned before the frame was known, a text that gave it.
         self._provisional_texts: dict[tuple[int, ...], str] = {}
-        # No text has been seen to be cut within these two limits.
+        # A text within both of these limits is known not to be truncated, and is not tested.
         self._safe_characters = 0
         self._safe_tokens = 0
         self._learn_from(sample_text)
@@ -62,7 +62,7 @@ class FunctionAdapter(Adapter):
         ids = self._remove_additions(padded_ids)
         self._refuse_truncation(text, ids)
         if self._padding is not None:
-            ids = self._restore_real_padding_ids(text, ids)
+            ids = self._restore_real_padding_ids(text, ids, self._padding)
         elif shared_start(padded_ids, self._frame.prefix) < len(self._frame.prefix):
             raise ValueError(
                 f"The tokenizer puts {self._frame.prefix.tolist()} before some texts, but not "
@@ -133,10 +133,11 @@ class FunctionAdapter(Adapter):
 
     # Real tokens that have the padding's id, as "!" has in KerasHub's GPT-2.
 
-    def _restore_real_padding_ids(self, text: str, ids: np.ndarray) -> np.ndarray:
-        """Unlike padding, such tokens stay when more text follows them."""
-        padding = self._padding
-        assert padding is not None
+    def _restore_real_padding_ids(self, text: str, ids: np.ndarray, padding: Padding) -> np.ndarray:
+        """Put back the text's own tokens that were removed with the padding.
+
+        Unlike padding, they stay in place when a filler is added on the padded side of the text.
+        """
         if self._filler is None:
             self._filler = self._find_filler(text, padding)
         if self._filler is None:
@@ -145,7 +146,7 @@ class FunctionAdapter(Adapter):
         if longer is None:
             return ids
         following_count = additions.leading_count(longer[len(ids) :], padding.token_id)
-        real_count = following_count - self._filler.padding_ids
+        real_count = following_count - self._filler.padding_id_count
         if real_count <= 0:
             return ids
         return padding.padded_end_last(longer[: len(ids) + real_count])
@@ -170,7 +171,7 @@ class FunctionAdapter(Adapter):
         return None
 
     def _ids_with_filler(self, text: str, filler: str, padding: Padding) -> np.ndarray | None:
-        """Return the ids of both, in the order that has the filler's last."""
+        """Return the ids of a text and its filler, reversed if the filler is on the left."""
         longer_text = filler + text if padding.on_left else text + filler
         ids = self._attempt_own_ids(longer_text)
         if ids is None:
@@ -184,8 +185,8 @@ class FunctionAdapter(Adapter):
         if len(text) <= self._safe_characters and len(ids) < self._safe_tokens:
             return
         # A single token shows no separator, and its repeat may be one unknown token again.
-        ids_of_one_token = 1 if self.knows_prefix else _MAX_IDS_OF_ONE_TOKEN
-        if len(ids) <= ids_of_one_token:
+        single_token_length = 1 if self.knows_prefix else _MAX_IDS_OF_ONE_TOKEN
+        if len(ids) <= single_token_length:
             return
         longer_count = self._count_when_longer(text, ids)
         if longer_count is None:

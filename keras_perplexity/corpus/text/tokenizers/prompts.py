@@ -43,6 +43,7 @@ def _count_without_offsets(adapter: Adapter, whole: Encoded, prompt: str) -> int
     for end in range(len(prompt) - 1, shortest_end, -1):
         shorter_ids = adapter.try_ids(prompt[:end])
         count = max(count, shared_start(whole.ids, shorter_ids))
+        # A prompt with fewer tokens than are counted cannot add any, and nor can a shorter one.
         if 0 < len(shorter_ids) < count:
             break
     return count

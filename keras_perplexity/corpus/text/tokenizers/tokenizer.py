@@ -69,6 +69,7 @@ class Tokenizer:
         if not text:
             return TokenizedText(as_ids([]), prompt_length=0, has_bos=False, size=_NO_TEXT)
         whole = self._adapter.encode(text)
+        # Until a function's prefix is known, a BOS that it adds stays among the ids.
         may_hold_added_bos = not self._adapter.knows_prefix
         self._refuse_late_prefix(bos_id)
 
@@ -89,6 +90,7 @@ class Tokenizer:
         return TokenizedText(whole.ids, prompt_length, has_bos, size)
 
     def _refuse_late_prefix(self, bos_id: int | None) -> None:
+        """A function may show its BOS only on a later text, after the run has chosen its own."""
         prefix = self._adapter.prefix
         if prefix not in (self._first_prefix, [bos_id]):
             raise ValueError(
@@ -129,12 +131,13 @@ class Tokenizer:
         if unknown_id is not None and unknown_id in ids:
             # Only an encoding of its own tells which text each unknown token stands for.
             return self._adapter.encode(document)
+        # The offsets in this encoding are those of the whole text. Only unknown tokens need them.
         return Encoded(document, ids, whole.encoding)
 
     def _measure(self, parts: list[str], encoded: Encoded) -> TextSize:
         plain_text = "".join(parts)
         byte_count = len(plain_text.encode())
-        # A capital in an unknown word is counted twice.
+        # A capital in an unknown word is lost in two ways, so the count may exceed the text.
         lost_bytes = min(byte_count, self._adapter.lost_bytes(encoded, plain_text))
         return TextSize(
             bytes=byte_count,
