@@ -137,8 +137,10 @@ def test_a_first_document_that_gives_only_added_tokens_has_no_tokens():
 
 
 def test_a_bos_that_shows_too_late_must_be_named():
+    texts = ["..."] * 20 + ["C4 E4"]
+
     with pytest.raises(ValueError, match="Pass that as `bos_token_id`"):
-        scored_ids(known_words_between_bos_and_eos, ["...", "C4 E4"], bos_token_id=None)
+        scored_ids(known_words_between_bos_and_eos, texts, bos_token_id=None)
 
 
 def test_an_unknown_word_that_was_taken_for_an_added_token_is_refused():
