@@ -27,7 +27,7 @@ _STEP_INPUTS = "fused_head_step_inputs"
 
 
 def _taking_text(name: str) -> Function:
-    """Return Keras's method `name`, with the model's preprocessor and, if need be, its `compile`."""
+    """Return Keras's method `name`, with the model's preprocessor and perhaps its `compile`."""
 
     @functools.wraps(getattr(keras.Model, name))
     def method(self: "FusedHead", x: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -15,9 +15,9 @@ from keras_perplexity._backends import Array, autodiff, backend, compiler
 from keras_perplexity._backends.arrays import cast, dtype_name, entry_point, read_values
 from keras_perplexity._core import keras_consumers
 from keras_perplexity._fused import output_layers
-from keras_perplexity._fused.contract import Head, Operands
+from keras_perplexity._fused.contract import Operands
 from keras_perplexity._fused.logit_factors import LogitFactors, changed_weights_error
-from keras_perplexity._fused.operands import build_logits, read_operands
+from keras_perplexity._fused.operands import build_logits, make_head, read_operands
 from keras_perplexity._keras import internals, masks
 from keras_perplexity._keras.patches import lazy_consumers, patch_keras
 
@@ -27,7 +27,7 @@ class LazyLogits(LogitFactors):
 
     A model's `call` may return it in place of logits. It is also the `y_pred` that our metrics,
     loss and functions take, whatever `from_logits` says, as do Keras's sparse cross-entropy and
-    accuracy. They work through large logits in tiles, where masked rows cost no matmul, and the
+    accuracy. They work through large logits in blocks, where masked rows cost no matmul, and the
     metrics reuse what the loss has computed. Gradients reach all three arrays.
 
     Args:
@@ -97,8 +97,11 @@ class LazyLogits(LogitFactors):
         hidden = backend.to_tensor(operands.hidden)
         weight = backend.to_tensor(operands.weight, like=hidden)
         bias = None if operands.bias is None else backend.to_tensor(operands.bias, like=hidden)
-        head = Head(self.soft_cap, bool(self.transposed), dtype_name(hidden))
-        logits = build_logits(head, Operands(hidden, weight, bias))
+        tensors = Operands(hidden, weight, bias)
+        head = make_head(
+            tensors, self.soft_cap, transposed=bool(self.transposed), dtype=dtype_name(hidden)
+        )
+        logits = build_logits(head, tensors)
         return logits if mask is None else masks.attach_mask(logits, mask)
 
     # Through these three, `predict` and any other loss or metric get the built logits.

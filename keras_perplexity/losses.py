@@ -100,7 +100,8 @@ class TokenCrossentropy(StepAwareLoss):
         masks.carry_mask_out_of_grad(masked_tensor, masks.attach_mask)
         if type(self).call is not TokenCrossentropy.call:
             return self._reduce_overridden_call(y_true, y_pred, sample_weight)
-        y_pred = shared_pass.resolve(y_true, y_pred, sample_weight, self._options())
+        options = self._options()._replace(is_summed=self.reduction not in (None, "none"))
+        y_pred = shared_pass.resolve(y_true, y_pred, sample_weight, options)
         return self._reduce(read_batch(y_true, y_pred, sample_weight, from_logits=True))
 
     @entry_point

@@ -131,6 +131,16 @@ def exp_in_place(x: Array) -> Array:
     return np.exp(x, out=x)
 
 
+def empty(shape: tuple[int, ...], dtype: str, like: Array) -> Array:
+    """Return scratch memory like that of a NumPy array or a torch tensor."""
+    if not backend.is_tensor(like):
+        return np.empty(shape, dtype)
+    if like.is_cpu:
+        # NumPy asks the system for huge pages, which are far quicker to map than torch's.
+        return convert_like(np.empty(shape, dtype), like)
+    return cast(like.new_empty(0), dtype).new_empty(shape)
+
+
 def stack(arrays: Sequence[Array]) -> Array:
     """Stack arrays of one shape and kind on a new first axis."""
     if backend.is_tensor(arrays[0]):

@@ -65,6 +65,9 @@ class Backend:
         """
         return "cpu"
 
+    def is_on_cpu(self, x: Array) -> bool:
+        return self.device_type(x) in ("cpu", "multi_cpu")
+
     def has_dense_rows(self, x: Array) -> bool:
         """Whether a tensor's last axis is contiguous in memory."""
         return True
@@ -77,6 +80,10 @@ class Backend:
         """Turn a variable, or another special form of tensor, into a plain tensor."""
         if isinstance(x, keras.Variable):
             return x.value
+        return x
+
+    def gather_parameter(self, x: Any) -> Any:
+        """Return a whole weight, where `x` is sharded over ranks that may each have other data."""
         return x
 
     def read_variable(self, x: Any) -> Any:

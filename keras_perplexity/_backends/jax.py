@@ -50,6 +50,10 @@ class JaxBackend(Backend):
         # A tracer has no devices yet, and may end up on any of them.
         devices = jax.devices() if self.is_tracer(x) else list(x.devices())
         platform = devices[0].platform
+        if self.is_tracer(x):
+            # Its mesh may know the platform, as when a program is compiled for another machine.
+            device = getattr(jax.typeof(x).sharding.mesh, "abstract_device", None)
+            platform = getattr(device, "platform", platform)
         if platform == "cpu" and len(devices) > 1:
             return "multi_cpu"
         return platform

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 from tensorflow.python.eager import record  # Nothing public says whether a tape is recording.
 
@@ -16,6 +17,13 @@ from keras_perplexity._backends.base import (
     Size,
     make_xp,
 )
+
+_IS_FROZEN = "_keras_perplexity_is_frozen"
+
+
+def is_frozen(x: Array) -> bool:
+    """Whether `read_variable` made `x` of a frozen variable. A tape watches those of Keras too."""
+    return getattr(x, _IS_FROZEN, False)
 
 
 def _where(condition: Array, if_true: Array | float, if_false: Array | float) -> Array:
@@ -78,9 +86,12 @@ class TensorFlowBackend(Backend):
         return x
 
     def read_variable(self, x: Any) -> Any:
-        x = super().read_variable(x)
+        if not isinstance(x, keras.Variable | tf.Variable):
+            return x
         # An update leaves this tensor alone: it copies a buffer that is still being read.
-        return tf.convert_to_tensor(x) if isinstance(x, tf.Variable) else x
+        value = tf.convert_to_tensor(super().read_variable(x))
+        setattr(value, _IS_FROZEN, not x.trainable)
+        return value
 
     def to_tensor(self, x: Array, like: Array = None) -> Array:
         return tf.convert_to_tensor(x)

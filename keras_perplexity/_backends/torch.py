@@ -54,10 +54,16 @@ class TorchBackend(Backend):
         x = super().unwrap(x)
         if torch.compiler.is_compiling() and not self.is_tensor(x):
             return torch.as_tensor(x)
-        is_dtensor = hasattr(type(x), "full_tensor")
-        if is_dtensor:
-            return x.full_tensor()
-        return x
+        return x.full_tensor() if _is_dtensor(x) else x
+
+    def gather_parameter(self, x: Any) -> Any:
+        x = self.read_variable(x)
+        if not _is_dtensor(x):
+            return x
+        # Under FSDP, the ranks' gradients differ and must be averaged. Under tensor parallelism
+        # they are equal, so their average is right too.
+        average = torch.distributed.tensor.Partial("avg")
+        return x.full_tensor(grad_placements=[average] * x.device_mesh.ndim)
 
     def to_numpy(self, x: Array) -> np.ndarray:
         if x.dtype == torch.bfloat16:  # torch cannot hand this dtype to NumPy, but its bits.
@@ -101,6 +107,11 @@ class TorchBackend(Backend):
         local_term = torch.where(total.isfinite(), total - total.detach(), 0)
         global_total = global_total + torch.distributed.get_world_size() * local_term
         return super().mean_over_replicas(global_total, global_count)
+
+
+def _is_dtensor(x: Any) -> bool:
+    """This spares the import of `torch.distributed.tensor`, which is slow."""
+    return hasattr(type(x), "full_tensor")
 
 
 def _from_numpy(x: np.ndarray) -> torch.Tensor:

@@ -47,9 +47,12 @@ def sparse_crossentropy(
     masks.carry_mask_out_of_grad(lazy.hidden, masks.attach_private_mask)
     masked_ids = () if settings.ignore_class is None else (int(settings.ignore_class),)
     min_dtype = "float64" if loss.dtype == "float64" else "float32"
-    options = Options(masked_ids, min_dtype, differentiable=True)
-
     token_weights = _if_one_for_each_token(sample_weight, lazy)
+    # Keras's reduction rounds the weights to the loss's dtype.
+    has_our_weights = token_weights is sample_weight and loss.dtype == min_dtype
+    is_summed = has_our_weights and loss.reduction not in (None, "none")
+    options = Options(masked_ids, min_dtype, differentiable=True, is_summed=is_summed)
+
     predictions = shared_pass.resolve(y_true, lazy, token_weights, options)
     has_weight = None if token_weights is None else keras.ops.not_equal(token_weights, 0)
     batch = read_batch(y_true, predictions, has_weight, from_logits=True)
@@ -78,7 +81,7 @@ def accuracy_inputs(y_true: Any, lazy: LogitFactors, sample_weight: Any) -> Accu
     request = shared_pass.Request(y_true, token_weights, needs)
     results = shared_pass.kept_results(lazy, request)
     if results is None:
-        results = shared_pass.compute(lazy, request, differentiable=False).results
+        results = shared_pass.compute(lazy, request).results
     is_top1 = backend.to_tensor(results.is_top1)
     scores = keras.ops.stack([is_top1, 1 - is_top1], axis=-1)
     mask = masks.mask_of(lazy.hidden)

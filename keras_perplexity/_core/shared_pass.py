@@ -9,8 +9,9 @@ the loss also computes the tokens that only the model's metrics want.
 import weakref
 from typing import Any, NamedTuple
 
-from keras_perplexity._backends import Array, autodiff, backend
+from keras_perplexity._backends import Array, autodiff, backend, compiler
 from keras_perplexity._backends.arrays import cast, namespace, to_numpy
+from keras_perplexity._backends.base import Flagged
 from keras_perplexity._core.inputs import (
     Batch,
     Predictions,
@@ -18,11 +19,10 @@ from keras_perplexity._core.inputs import (
     read_lazy_logits,
     to_tensors,
 )
-from keras_perplexity._core.labels import to_ids
 from keras_perplexity._core.needs import Needs, needs_of_options, with_needs_of_metrics
-from keras_perplexity._core.sources import Losses
-from keras_perplexity._core.tokens import Options, Tokens, score_batch
-from keras_perplexity._fused.contract import HeadLosses
+from keras_perplexity._core.sources import Losses, Plan, Projection
+from keras_perplexity._core.tokens import Options, Selection, make_plan, select
+from keras_perplexity._fused.contract import HeadLosses, Targets
 from keras_perplexity._fused.logit_factors import LogitFactors, changed_weights_error
 from keras_perplexity._keras import masks
 from keras_perplexity._keras.patches import running
@@ -52,9 +52,7 @@ def resolve(y_true: Any, y_pred: Any, sample_weight: Any, options: Options) -> A
         return y_pred
     request = Request(y_true, sample_weight, needs_of_options(options))
     if options.differentiable and not _is_past_training(y_pred):
-        if not _can_be_kept(y_pred, y_true):
-            return y_pred
-        results = _compute_and_keep(y_pred, request)
+        results = _compute_and_keep(y_pred, request, options)
     else:
         kept = kept_results(y_pred, request)
         if kept is None:
@@ -78,17 +76,34 @@ def kept_results(lazy: LogitFactors, request: Request) -> HeadLosses | None:
     return None
 
 
-def compute(lazy: LogitFactors, request: Request, *, differentiable: bool) -> _Pass:
-    """Wrong labels and weights raise nothing here. The loss or the metric reports them later."""
-    batch = _read(lazy, request)
-    ids = _needed_ids(batch, request.needs)
-    options = Options((_NOT_NEEDED,), request.needs.min_dtype, differentiable)
-    needed_rows = Batch(ids, batch.source, weights=None, mask=None, token_bytes=None)
-    return _Pass(request, ids, score_batch(needed_rows, options, _losses_and_top1))
+def compute(lazy: LogitFactors, request: Request, loss_options: Options | None = None) -> _Pass:
+    """Wrong labels and weights raise nothing here. The loss or the metric reports them later.
+
+    Args:
+        loss_options: Those of the loss that will be differentiated, if there is one.
+    """
+    batch = to_tensors(_read(lazy, request), request.needs.min_dtype)
+    if loss_options is None:
+        batch = batch.map(autodiff.stop_gradient)
+    traced = not all(map(backend.is_concrete, batch.arrays()))
+    plan = make_plan(batch.source, Options(min_dtype=request.needs.min_dtype), traced=traced)
+    static = (request.needs, loss_options, plan)
+    ids, results = compiler.run_as_one_program(_compute_on_tensors, static, batch).value
+    return _Pass(request, ids, results)
 
 
-def _losses_and_top1(tokens: Tokens) -> HeadLosses:
-    return HeadLosses(tokens.losses, tokens.is_top1)
+def _compute_on_tensors(
+    needs: Needs, loss_options: Options | None, plan: Plan, batch: Batch
+) -> Flagged:
+    assert isinstance(batch.source, Projection)
+    needed = _select_needed(batch, needs)
+    sum_weights = None
+    if loss_options is not None and loss_options.is_summed:
+        of_loss = select(loss_options, plan.dtype, batch)
+        sum_weights = of_loss.scored if of_loss.weights is None else of_loss.weights
+        sum_weights = autodiff.stop_gradient(cast(sum_weights, plan.dtype))
+    results = batch.source.head_losses(plan, Targets(needed.valid_ids, needed.scored, sum_weights))
+    return Flagged(value=(_ids_of(needed), results), flag=None)
 
 
 def _is_past_training(lazy: LogitFactors) -> bool:
@@ -100,28 +115,27 @@ def _is_past_training(lazy: LogitFactors) -> bool:
     return True
 
 
-def _can_be_kept(lazy: LogitFactors, y_true: Any) -> bool:
+def _can_be_kept(losses: Array) -> bool:
     """A traced value must not outlive its trace, but in the user's code the `LazyLogits` might.
 
     In a Keras step it does not, and torch's compiler hands such values out as real ones.
     """
-    if running.now.loss_model is not None or backend.name == "torch":
-        return True
-    arrays = (lazy.hidden, lazy.kernel, lazy.bias, y_true)
-    return all(map(backend.is_concrete, arrays))
+    is_in_step = running.now.loss_model is not None
+    return is_in_step or backend.name == "torch" or backend.is_concrete(losses)
 
 
-def _compute_and_keep(lazy: LogitFactors, request: Request) -> HeadLosses:
+def _compute_and_keep(lazy: LogitFactors, request: Request, options: Options) -> HeadLosses:
     model = running.now.loss_model
     if model is not None:
         request = request._replace(needs=with_needs_of_metrics(request.needs, model))
-    new_pass = compute(lazy, request, differentiable=True)
+    new_pass = compute(lazy, request, loss_options=options)
     losses, is_top1 = new_pass.results
-    if backend.is_tracer(losses) and model is None:  # The weights were traced, if nothing else.
-        return new_pass.results
-    lazy.last_pass = new_pass._replace(results=HeadLosses(autodiff.stop_gradient(losses), is_top1))
-    if backend.is_tracer(losses):
-        _carry_out_of_grad(lazy, new_pass)
+    if _can_be_kept(losses):
+        lazy.last_pass = new_pass._replace(
+            results=HeadLosses(autodiff.stop_gradient(losses), is_top1)
+        )
+        if backend.is_tracer(losses):
+            _carry_out_of_grad(lazy, new_pass)
     return new_pass.results
 
 
@@ -146,10 +160,12 @@ def _serves(last_pass: _Pass, lazy: LogitFactors, request: Request) -> bool:
     if joined.top1 != had.top1 or joined.min_dtype != had.min_dtype:
         return False
     if backend.is_concrete(last_pass.ids) and backend.is_concrete(lazy.hidden):
-        wanted_ids = _needed_ids(_read(lazy, request), wanted)
-        if backend.is_concrete(wanted_ids):
-            wanted_ids = to_numpy(wanted_ids)
-            return bool(((wanted_ids == _NOT_NEEDED) | (wanted_ids == last_pass.ids)).all())
+        batch = _read(lazy, request)
+        if all(map(backend.is_concrete, batch.arrays())):
+            in_numpy = batch._replace(labels=to_numpy(batch.labels))
+            wanted_ids = _ids_of(_select_needed(in_numpy, wanted))
+            is_served = (wanted_ids == _NOT_NEEDED) | (wanted_ids == to_numpy(last_pass.ids))
+            return bool(is_served.all())
 
     # In a trace no values can be compared, so the arguments must be the very same objects.
     skipped_weights = last_pass.request.sample_weight if had.skips_zero_weights else None
@@ -163,23 +179,15 @@ def _serves(last_pass: _Pass, lazy: LogitFactors, request: Request) -> bool:
 
 def _read(lazy: LogitFactors, request: Request) -> Batch:
     predictions = read_lazy_logits(lazy, with_top1=request.needs.top1)
-    sample_weight = request.sample_weight if request.needs.skips_zero_weights else None
-    return read_batch(request.y_true, predictions, sample_weight, from_logits=True)
+    return read_batch(request.y_true, predictions, request.sample_weight, from_logits=True)
 
 
-def _needed_ids(batch: Batch, needs: Needs) -> Array:
-    """Return the labels, with `_NOT_NEEDED` in place of each that is masked or is no valid id."""
-    given = [x for x in (batch.labels, batch.weights, batch.mask) if x is not None]
-    if all(map(backend.is_concrete, given)):
-        labels, *masks_and_weights = map(to_numpy, given)
-    else:
-        tensors = to_tensors(batch, needs.min_dtype)
-        labels = tensors.labels
-        masks_and_weights = [x for x in (tensors.weights, tensors.mask) if x is not None]
-    ids = to_ids(labels)
-    is_needed = (ids >= 0) & (ids < batch.source.shape[-1])
-    for masked_id in needs.masked_ids:
-        is_needed = is_needed & (ids != masked_id)
-    for values in masks_and_weights:
-        is_needed = is_needed & (cast(values, needs.min_dtype) != 0)
-    return namespace(ids).where(is_needed, ids, _NOT_NEEDED)
+def _select_needed(batch: Batch, needs: Needs) -> Selection:
+    if not needs.skips_zero_weights:
+        batch = batch._replace(weights=None)
+    return select(Options(needs.masked_ids, needs.min_dtype), needs.min_dtype, batch)
+
+
+def _ids_of(needed: Selection) -> Array:
+    """Return the labels, with `_NOT_NEEDED` in place of each that is not scored."""
+    return namespace(needed.scored).where(needed.scored, needed.valid_ids, _NOT_NEEDED)

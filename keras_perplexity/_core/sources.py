@@ -17,7 +17,8 @@ from keras_perplexity._backends.arrays import cast, convert_like, dtype_name, na
 from keras_perplexity._backends.base import Size
 from keras_perplexity._core.probabilities import are_probabilities
 from keras_perplexity._fused import routes as fused_routes
-from keras_perplexity._fused.contract import Head, Operands, Targets
+from keras_perplexity._fused.contract import Head, HeadLosses, Operands, Targets
+from keras_perplexity._fused.operands import make_head
 from keras_perplexity._kernels import routing
 from keras_perplexity._kernels.contract import Rows
 from keras_perplexity._kernels.cross_entropy import cross_entropy
@@ -43,8 +44,6 @@ class SourceLosses(NamedTuple):
     """0 where nothing is scored. As a tensor, it can be differentiated."""
     wrong_kind: Array
     """Where logits were given for probabilities, or the reverse."""
-    is_top1: Array | None = None
-    """1.0 where the label has the largest score, if the source was asked for that."""
 
 
 class Source(abc.ABC):
@@ -175,7 +174,13 @@ class Projection(Source):
         return Projection(operands, self.soft_cap, self.transposed, self.with_top1)
 
     def head(self, dtype: str) -> Head:
-        return Head(self.soft_cap, self.transposed, dtype, self.with_top1)
+        return make_head(
+            self.operands,
+            self.soft_cap,
+            transposed=self.transposed,
+            dtype=dtype,
+            with_top1=self.with_top1,
+        )
 
     def _scores_shape(self, main_shape: tuple[Size, ...]) -> tuple[Size, ...]:
         vocab_size = self.operands.weight.shape[0 if self.transposed else 1]
@@ -186,10 +191,12 @@ class Projection(Source):
         return Plan(dtype, tokens_in_numpy=False, route=route)
 
     def token_losses(self, plan: Plan, labels: Array, scored: Array) -> SourceLosses:
+        results = self.head_losses(plan, Targets(labels, scored))
+        return SourceLosses(results.losses, wrong_kind=namespace(scored).zeros_like(scored))
+
+    def head_losses(self, plan: Plan, targets: Targets) -> HeadLosses:
         assert plan.route is not None
-        results = plan.route.function(self.head(plan.dtype), self.operands, Targets(labels, scored))
-        nowhere = namespace(scored).zeros_like(scored)
-        return SourceLosses(results.losses, wrong_kind=nowhere, is_top1=results.is_top1)
+        return plan.route.function(self.head(plan.dtype), self.operands, targets)
 
 
 @dataclasses.dataclass(eq=False)

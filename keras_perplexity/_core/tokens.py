@@ -38,6 +38,9 @@ class Options(NamedTuple):
     min_dtype: str = "float32"
     """The dtype of the arithmetic, unless the predictions are float64."""
     differentiable: bool = False
+    is_summed: bool = False
+    """Whether the losses are used only in one sum, with the tokens' weights. `LazyLogits` can then
+    compute its gradients along with them."""
 
 
 class Tokens(NamedTuple):
@@ -51,8 +54,6 @@ class Tokens(NamedTuple):
     """True where no mask applies, whatever the sample weight."""
     num_bytes: Array | None
     """Each label's entry in `token_bytes`, if that was given."""
-    is_top1: Array | None
-    """As in `SourceLosses`."""
     faults: Faults[Array]
     """Where each kind of wrong value stands."""
     is_faulty: Array
@@ -90,9 +91,9 @@ def score_batch(
     if must_use_tensors:
         # The plan depends on the device and the dtype that the predictions have as tensors.
         tensors = to_tensors(batch, options.min_dtype)
-        plan = _make_plan(tensors.source, options, traced=traced)
+        plan = make_plan(tensors.source, options, traced=traced)
     else:
-        plan = _make_plan(batch.source, options, traced=False)
+        plan = make_plan(batch.source, options, traced=False)
         if plan.tokens_in_numpy:
             return summarize(_score_in_numpy(options, plan, batch), *extra)
         tensors = to_tensors(batch, options.min_dtype)
@@ -108,7 +109,7 @@ def score_batch(
     return summary
 
 
-def _make_plan(source: Source, options: Options, *, traced: bool) -> Plan:
+def make_plan(source: Source, options: Options, *, traced: bool) -> Plan:
     dtype = "float64" if source.dtype == "float64" else options.min_dtype
     return source.plan(dtype, traced=traced)
 
@@ -128,7 +129,7 @@ def _score_on_tensors(
     return Flagged(value=(summary, tokens.faults), flag=backend.xp.any(tokens.is_faulty))
 
 
-class _Selection(NamedTuple):
+class Selection(NamedTuple):
     """Which tokens are scored. The arrays are like those of `Tokens`."""
 
     ids: Array
@@ -144,13 +145,13 @@ class _Selection(NamedTuple):
 
 def _score(options: Options, plan: Plan, batch: Batch) -> Tokens:
     """Work in the kind of array that the labels are."""
-    selection = _select(options, plan.dtype, batch)
+    selection = select(options, plan.dtype, batch)
     # The checks come after the kernel, so that on a GPU they are queued while it runs.
     source_losses = batch.source.token_losses(plan, selection.valid_ids, selection.scored)
     return _check_values(selection, source_losses, plan.dtype)
 
 
-def _select(options: Options, dtype: str, batch: Batch) -> _Selection:
+def select(options: Options, dtype: str, batch: Batch) -> Selection:
     """Masks are applied with `where`, never as factors: a masked position may hold NaN."""
     *token_shape, vocab_size = batch.source.runtime_shape
     ids = to_ids(batch.labels)
@@ -184,10 +185,10 @@ def _select(options: Options, dtype: str, batch: Batch) -> _Selection:
         weights = xp.broadcast_to(cast(weights, dtype), shape)
         weights = xp.where(unmasked, weights, 0)
         scored = weights != 0
-    return _Selection(ids, valid_ids, unmasked, scored, weights, num_bytes)
+    return Selection(ids, valid_ids, unmasked, scored, weights, num_bytes)
 
 
-def _check_values(selection: _Selection, source_losses: SourceLosses, dtype: str) -> Tokens:
+def _check_values(selection: Selection, source_losses: SourceLosses, dtype: str) -> Tokens:
     xp = namespace(selection.ids)
     bad_label = selection.scored & (selection.valid_ids != selection.ids)
     is_faulty = bad_label | source_losses.wrong_kind
@@ -210,7 +211,6 @@ def _check_values(selection: _Selection, source_losses: SourceLosses, dtype: str
         weights=weights,
         unmasked=selection.unmasked,
         num_bytes=selection.num_bytes,
-        is_top1=source_losses.is_top1,
         faults=Faults(bad_label, bad_weight, source_losses.wrong_kind),
         is_faulty=is_faulty,
     )

@@ -1,20 +1,22 @@
-"""From hidden states to losses, without building the logits.
+"""From hidden states to losses, with the logits of only one block of rows in memory at a time.
 
-    routes          the way in: the table of which function serves which input
-    contract        the records that those functions take and return
-    logit_factors   the fields of `LazyLogits`
-    operands        checks the arrays of a `LazyLogits`, and builds its logits where that pays
-    tile_forward    the losses, a tile of logits at a time
-    tile_backward   the gradients of the output layer
-    tile_sizes      how large a tile is
-    tile_rows       cuts the scored rows into blocks
-    tile_classes    cuts the vocabulary into tiles
-    tile_autodiff   joins the two passes into one differentiable function
-    torch_operator  lets `torch.compile` call both passes
-    adapters/       the matrix primitives and the gradient wiring of each framework
-    output_layers   which Keras layers are a plain matmul, and their weights
-    split           finds the output layer of a Keras model
-    refusals        why a model cannot be split, and the way round
+    routes           the way in: the table of which function serves which input
+    contract         the records that those functions take and return
+    logit_factors    the fields of `LazyLogits`
+    operands         checks the arrays of a `LazyLogits`, and builds its logits where that pays
+    gradients        makes the pass differentiable
+    block_pass       the pass: a loop over blocks, with three matmuls for each
+    block_rows       cuts the scored rows into blocks
+    block_sizes      how many rows a block has
+    softmax          turns a block's logits into its losses and their gradient
+    triton           the same step in one kernel, for torch on CUDA
+    jax_sharding     runs the pass on each device's own shard
+    tensorflow_xla   has XLA compile the pass
+    torch_operator   lets `torch.compile` call the pass
+    adapters/        the matrix primitives and the gradient wiring of each framework
+    output_layers    which Keras layers are a plain matmul, and their weights
+    split            finds the output layer of a Keras model
+    refusals         why a model cannot be split, and the way round
 
-A tile is the logits of one block of rows for one range of classes.
+A row is one token: its hidden state, and its logits over the whole vocabulary.
 """

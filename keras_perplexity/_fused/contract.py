@@ -1,6 +1,7 @@
 """The records that pass between the parts of the fused head."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from keras_perplexity._backends import Array
 
@@ -15,13 +16,30 @@ class Operands(NamedTuple):
     bias: Array | None
 
 
+NO_GRADS = Operands(hidden=None, weight=None, bias=None)
+
+
+class Wanted(NamedTuple):
+    """For each of the `Operands`, whether its gradient is asked for."""
+
+    hidden: bool
+    weight: bool
+    bias: bool
+
+
+NONE_WANTED = Wanted(hidden=False, weight=False, bias=False)
+
+
 class Targets(NamedTuple):
-    """Which class each row should predict. Both arrays have the shape `hidden.shape[:-1]`."""
+    """Which class each row should predict. The arrays have the shape `hidden.shape[:-1]`."""
 
     labels: Array
     """Valid int32 ids."""
     scored: Array
     """Booleans. No matmul is spent on a row that is not scored."""
+    sum_weights: Array | None = None
+    """Given only by a caller that differentiates nothing but `sum(sum_weights * losses)`, or a
+    function of that sum. They are 0 at unscored rows."""
 
 
 class Head(NamedTuple):
@@ -30,8 +48,11 @@ class Head(NamedTuple):
     soft_cap: float | None
     transposed: bool
     dtype: str
-    """The dtype of all arithmetic but the matmuls, and of the results."""
-    with_top1: bool = False
+    """The dtype of the results, and of all sums."""
+    matmul_dtype: str
+    """The dtype of a matmul's operands, and of the logits that it gives."""
+    on_cpu: bool
+    with_top1: bool
     """Whether to find out too if each label has the largest logit, for an accuracy."""
 
     @property
@@ -48,39 +69,53 @@ class HeadLosses(NamedTuple):
     """If asked for, 1.0 where the label is the class that `argmax` of the logits gives."""
 
 
-class TileOutputs(NamedTuple):
-    """What the forward pass over tiles returns. Every array is 0 at unscored rows."""
+class PassOutputs(NamedTuple):
+    """What a pass returns: the fields of `HeadLosses`, and gradients."""
 
     losses: Array
-    shift: Array
-    """The row's largest logit."""
-    log_total: Array
-    """`log(sum(exp(logits - shift)))`."""
     is_top1: Array | None
-    hidden_grad: Array | None
-    """If asked for, the gradient of each row's loss with respect to its hidden state."""
+    grads: Operands
+    """Those of `sum(sum_weights * losses)` in `Head.dtype`, and None for any that is not wanted."""
 
 
-class WeightGrads(NamedTuple):
-    """What the backward pass over tiles returns."""
+Pass: TypeAlias = Callable[[Head, Wanted, Operands, Targets], PassOutputs]
 
-    weight: Array
+
+class VocabShard:
+    """The part of the vocabulary that this device holds. Here it is the whole.
+
+    Where it is a part, `jax_sharding` overrides the methods to join the devices' results.
+    """
+
+    def first_class(self, shard_size: int) -> Array:
+        return 0
+
+    def max_over_shards(self, x: Array) -> Array:
+        return x
+
+    def sum_over_shards(self, x: Array) -> Array:
+        return x
+
+
+WHOLE_VOCABULARY = VocabShard()
+
+
+class BlockLogits(NamedTuple):
+    """The input of the softmax step, for one block of rows."""
+
+    products: Array
+    """`hidden @ weight`, before the bias and the soft cap. The step may overwrite it."""
     bias: Array | None
+    labels: Array
+    sum_weights: Array | None
+    """If given, the step also returns the gradient of the losses' sum with these weights."""
+    shard: VocabShard
 
 
-class NeededGrads(NamedTuple):
-    """Which gradients the framework asks for."""
+class BlockResults(NamedTuple):
+    """The output of the softmax step."""
 
-    hidden: bool
-    weight_or_bias: bool
-
-
-class RowFactors(NamedTuple):
-    """All that the backward pass needs to know of each row, besides its hidden state and label."""
-
-    upstream: Array
-    """The gradient with respect to the row's loss."""
-    label_grad: Array
-    """The loss's gradient with respect to the label's logit: `p(label) - 1`."""
-    shift: Array
-    log_total: Array
+    losses: Array
+    is_top1: Array | None
+    products_grad: Array | None
+    """It has the dtype of the products, and lies in their memory where arrays can change."""

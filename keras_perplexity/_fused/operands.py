@@ -4,8 +4,14 @@ import math
 from typing import Any
 
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import as_array, cast, is_float
-from keras_perplexity._fused.adapters import tile_ops
+from keras_perplexity._backends.arrays import (
+    SIXTEEN_BIT_FLOATS,
+    as_array,
+    cast,
+    dtype_name,
+    is_float,
+)
+from keras_perplexity._fused.adapters import block_ops
 from keras_perplexity._fused.contract import Head, Operands
 from keras_perplexity._fused.logit_factors import LogitFactors
 
@@ -16,8 +22,8 @@ def read_operands(lazy: LogitFactors) -> Operands:
     """Return the arrays of `lazy`, or raise unless they are floats whose shapes fit together."""
     operands = Operands(
         hidden=_read_array(lazy.hidden, "hidden"),
-        weight=_read_array(lazy.kernel, "kernel"),
-        bias=None if lazy.bias is None else _read_array(lazy.bias, "bias"),
+        weight=_read_parameter(lazy.kernel, "kernel"),
+        bias=None if lazy.bias is None else _read_parameter(lazy.bias, "bias"),
     )
     arrays = [x for x in operands if x is not None]
     if not _shapes_fit(operands, transposed=lazy.transposed):
@@ -36,6 +42,10 @@ def read_operands(lazy: LogitFactors) -> Operands:
             hidden=xp.reshape(operands.hidden, (*token_shape, hidden_size))
         )
     return operands
+
+
+def _read_parameter(given: Any, name: str) -> Array:
+    return _read_array(backend.gather_parameter(given), name)
 
 
 def _read_array(given: Any, name: str) -> Array:
@@ -58,12 +68,41 @@ def _shapes_fit(operands: Operands, *, transposed: bool) -> bool:
     return bias_fits and operands.hidden.shape[-1] in (hidden_size, None)
 
 
+def make_head(
+    operands: Operands,
+    soft_cap: float | None,
+    *,
+    transposed: bool,
+    dtype: str,
+    with_top1: bool = False,
+) -> Head:
+    """Return the constants of a pass over these tensors, whose results are in `dtype`."""
+    on_cpu = backend.is_on_cpu(operands.hidden)
+    return Head(soft_cap, transposed, dtype, _matmul_dtype(operands, dtype), on_cpu, with_top1)
+
+
+def _matmul_dtype(operands: Operands, dtype: str) -> str:
+    """Multiply in 16 bits where a layer would: under autocast, or given 16-bit hidden states."""
+    if dtype == "float64" or not block_ops.has_16_bit_matmul(operands.hidden):
+        return dtype
+    autocast_dtype = block_ops.autocast_dtype(operands.hidden)
+    if autocast_dtype is not None:
+        return autocast_dtype
+    hidden_dtype = dtype_name(operands.hidden)
+    weight_fits = dtype_name(operands.weight) in (hidden_dtype, "float32")
+    if hidden_dtype in SIXTEEN_BIT_FLOATS and weight_fits:
+        return hidden_dtype
+    return dtype
+
+
 def build_logits(head: Head, operands: Operands) -> Array:
     """Return the logits themselves, in `head.dtype`."""
     *token_shape, hidden_size = backend.shape(operands.hidden)
-    hidden = xp.reshape(cast(operands.hidden, head.dtype), (math.prod(token_shape), hidden_size))
-    weight = cast(operands.weight, head.dtype)
-    logits = tile_ops.matmul(hidden, weight, head.dtype, transpose_b=head.transposed)
+    hidden = xp.reshape(operands.hidden, (math.prod(token_shape), hidden_size))
+    hidden = cast(hidden, head.matmul_dtype)
+    weight = cast(operands.weight, head.matmul_dtype)
+    products = block_ops.matmul(hidden, weight, head.matmul_dtype, transpose_b=head.transposed)
+    logits = cast(products, head.dtype)
     if operands.bias is not None:
         logits = logits + cast(operands.bias, head.dtype)[None]
     if head.soft_cap is not None:

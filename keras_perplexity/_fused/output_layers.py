@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import keras
 
-from keras_perplexity._backends import Array
+from keras_perplexity._backends import Array, backend
 from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity._keras import graph, masks
 
@@ -137,7 +137,8 @@ class _ReadOperands(keras.layers.Layer):
         self, hidden: Array, read_variables: Callable[[], dict[str, Array]]
     ) -> dict[str, Array]:
         arrays = {"hidden": hidden, **read_variables()}
-        return {name: keras.ops.cast(x, self.compute_dtype) for name, x in arrays.items()}
+        values = {name: backend.read_variable(x) for name, x in arrays.items()}
+        return {name: keras.ops.cast(x, self.compute_dtype) for name, x in values.items()}
 
 
 # They hold no state, so one for each dtype serves all models.

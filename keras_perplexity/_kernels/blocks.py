@@ -16,6 +16,7 @@ from keras_perplexity._backends.arrays import (
     cast,
     convert_like,
     dtype_name,
+    empty,
     exp_in_place,
     has_dense_rows,
     take_along_last_axis,
@@ -150,7 +151,7 @@ def _for_each_block(visit: Callable[[_Block], None], rows: Rows, selected: Array
     must_copy = dtype_name(scores) != rows.dtype or not has_dense_rows(scores)
 
     def visit_blocks(indices: Iterator[Index]) -> None:
-        memory = _allocate(buffer_size, rows.dtype, like=scores)
+        memory = empty((buffer_size,), rows.dtype, like=scores)
         for index in indices:
             block_scores = scores[index]
             buffer = memory[: math.prod(block_scores.shape)].reshape(block_scores.shape)
@@ -161,15 +162,6 @@ def _for_each_block(visit: Callable[[_Block], None], rows: Rows, selected: Array
 
     max_threads = _ALL_BUFFERS_SIZE // max(buffer_size, 1) if is_numpy else 1
     run_on_threads(visit_blocks, _plan_blocks(selected, vocab_size, block_size), max_threads)
-
-
-def _allocate(size: int, dtype: str, like: Array) -> Array:
-    if isinstance(like, np.ndarray):
-        return np.empty(size, dtype)
-    if like.is_cpu:
-        # NumPy asks the system for huge pages, which are far quicker to map than torch's.
-        return convert_like(np.empty(size, dtype), like)
-    return like.new_empty(size, dtype=getattr(_array_module(like), dtype))
 
 
 def _shifted_exp(block: _Block, shift: Array) -> Array:

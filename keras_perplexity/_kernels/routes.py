@@ -16,7 +16,6 @@ from keras_perplexity._backends.arrays import (
     to_numpy,
     unstack,
 )
-from keras_perplexity._backends.warnings import warn
 from keras_perplexity._kernels import blocks, formula, routing
 from keras_perplexity._kernels.contract import (
     GradientFactors,
@@ -242,12 +241,8 @@ def run_kernel(route: Route[Kernel], rows: Rows) -> RowSums:
     try:
         sums = route.function(_convert_for(route, rows))
     except Exception as error:
-        # The name matches `MemoryError` and torch's `OutOfMemoryError`, without importing torch.
-        is_out_of_memory = "Memory" in type(error).__name__
-        if route.library is None or is_out_of_memory or _works_on_one_score(route, rows):
+        if not routing.gives_up(route, error, retry=lambda: _run_on_one_score(route, rows)):
             raise
-        routing.give_up(route.library)
-        warn(f"{route.library} does not work here, so a slower path is used: {error!r}")
         return _choose_and_run_kernel(rows)
     if backend.is_tensor(sums.total) == backend.is_tensor(rows.labels):
         return sums
@@ -295,18 +290,13 @@ def _convert_for(route: Route[Kernel] | Route[GradientKernel], rows: Rows) -> Ro
     return Rows(scores, labels, scored, rows.from_logits, rows.dtype)
 
 
-def _works_on_one_score(route: Route[Kernel], rows: Rows) -> bool:
-    """If not, the library itself is at fault: it lacks a C compiler, say, or the GPU is too old."""
+def _run_on_one_score(route: Route[Kernel], rows: Rows) -> None:
     rank = len(rows.scores.shape)
     first_score = rows.scores[(slice(0, 1),) * rank]
     labels = np.zeros(first_score.shape[:-1], "int32")
     scored = np.ones(labels.shape, "bool")
     one_row = Rows(first_score, labels, scored, rows.from_logits, rows.dtype)
-    try:
-        route.function(_convert_for(route, one_row))
-    except Exception:
-        return False
-    return True
+    route.function(_convert_for(route, one_row))
 
 
 def _backend_tables() -> _Tables:

@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from keras_perplexity._backends import Array, Function, backend, compiler
 from keras_perplexity._backends.arrays import dtype_name, has_dense_rows
+from keras_perplexity._backends.warnings import warn
 
 RouteFunction = TypeVar("RouteFunction", bound=Function)
 
@@ -122,7 +123,27 @@ def _log(name: str, framework: str, device: str, traced: bool, dtype: str) -> No
     _logger.debug("Route %s: %s, %s, traced=%s, %s", name, framework, device, traced, dtype)
 
 
-def give_up(library: str) -> None:
+def gives_up(route: Route[RouteFunction], error: Exception, retry: Callable[[], object]) -> bool:
+    """After an error, give up on the route's library if that itself is at fault.
+
+    It may lack a C compiler, say, or the GPU may be too old.
+
+    Args:
+        retry: Runs the route on a tiny input. If that works, the library does.
+    """
+    # The name matches `MemoryError` and torch's `OutOfMemoryError`, without importing torch.
+    is_out_of_memory = "Memory" in type(error).__name__
+    if route.library is None or is_out_of_memory:
+        return False
+    with contextlib.suppress(Exception):
+        retry()
+        return False
+    _remove_library(route.library)
+    warn(f"{route.library} does not work here, so a slower path is used: {error!r}")
+    return True
+
+
+def _remove_library(library: str) -> None:
     """Take no more routes that need `library`, in this process."""
     _Settings.libraries = tuple(name for name in _Settings.libraries if name != library)
 
@@ -134,7 +155,7 @@ def using(first: str | None = None, without: str | None = None) -> Iterator[None
     outer_libraries = _Settings.libraries
     _Settings.forced_route = first
     if without is not None:
-        give_up(without)
+        _remove_library(without)
     try:
         yield
     finally:

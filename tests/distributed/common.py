@@ -58,7 +58,7 @@ class Outcome(NamedTuple):
 
 def always_tiled():
     """Return a context in which `FusedHead` works in tiles, even on input as small as ours."""
-    return routing.using(first="tiles")
+    return routing.using(first="blocks")
 
 
 def masked_perplexity():

@@ -9,9 +9,9 @@ from keras_perplexity._kernels.routing import using
 
 def taking_route(name, mode="eager"):
     """Return a context in which the route `name` is taken, however small the input is."""
-    if name == "tiles" and mode == "compile":
+    if name == "blocks" and mode == "compile":
         # torch.compile cannot trace the tiles, so it calls them through an operator.
-        name = "tiles_operator"
+        name = "blocks_operator"
     return using(first=name)
 
 

@@ -26,7 +26,7 @@ from support.helpers import (
 )
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
-from keras_perplexity._fused import tile_sizes
+
 
 MASK_ID = -100
 
@@ -167,9 +167,9 @@ HEAD_CASES = {
     "built logits": HeadCase(
         route="built_logits", token_shape=(3, 5), vocab_size=11, soft_cap=3.0, transposed=True
     ),
-    "whole and partial tiles": HeadCase(route="tiles", token_shape=(3, 500), vocab_size=4099),
+    "whole and partial tiles": HeadCase(route="blocks", token_shape=(3, 500), vocab_size=4099),
     "capped and tied in bfloat16": HeadCase(
-        route="tiles",
+        route="blocks",
         token_shape=(2, 9),
         vocab_size=2100,
         soft_cap=4.0,
@@ -277,13 +277,13 @@ def differentiate_through_tiles(loss, parameters, labels):
     def loss_of(parameters, labels):
         return loss(labels, LazyLogits(**parameters))
 
-    with taking_route("tiles"):
+    with taking_route("blocks"):
         return differentiate("eager", loss_of, parameters, labels=labels)
 
 
 # A compiled loop takes the scored rows in large blocks, and the remainder in small ones.
-LARGE_BLOCK = tile_sizes.CPU.rows
-SMALL_BLOCK = tile_sizes.CPU.tail_rows
+LARGE_BLOCK = 32
+SMALL_BLOCK = 8
 # A remainder of at least this many rows is filled up to a large block instead.
 NEARLY_LARGE_BLOCK = LARGE_BLOCK * 3 // 4
 # The batch ends partway through a block of either size.
@@ -369,7 +369,7 @@ def test_one_hidden_state_needs_no_batch_axis():
     inputs = head_inputs(token_shape=())
     loss_of = loss_of_hidden_states(inputs, TokenCrossentropy())
 
-    with taking_route("tiles"):
+    with taking_route("blocks"):
         hidden_grad = grad(loss_of)(tensor(inputs.hidden))
 
     expected = exact_hidden_gradient(inputs, token_weight=1)
@@ -380,7 +380,7 @@ def test_one_hidden_state_needs_no_batch_axis():
 def test_a_retained_graph_gives_its_gradient_again():
     inputs = head_inputs()
     hidden = tensor(inputs.hidden).requires_grad_()
-    with taking_route("tiles"):
+    with taking_route("blocks"):
         loss = TokenCrossentropy()(inputs.labels, LazyLogits(hidden, inputs.kernel))
 
     gradient_by_scale = {}
@@ -398,7 +398,7 @@ def test_a_function_that_was_traced_before_the_tape_has_a_gradient():
     inputs = head_inputs()
     loss_of = loss_of_hidden_states(inputs, TokenCrossentropy(reduction="sum"))
     traced_loss_of = framework.function(loss_of)
-    with taking_route("tiles"):
+    with taking_route("blocks"):
         traced_loss_of(tensor(inputs.hidden))
 
     hidden_grad = grad(traced_loss_of)(tensor(inputs.hidden))
@@ -415,5 +415,5 @@ def test_a_second_derivative_is_refused():
     def summed_gradient(hidden):
         return keras.ops.sum(grad(loss_of)(hidden))
 
-    with taking_route("tiles"), pytest.raises(NotImplementedError, match="second derivatives"):
+    with taking_route("blocks"), pytest.raises(NotImplementedError, match="second derivatives"):
         grad(summed_gradient)(tensor(inputs.hidden))

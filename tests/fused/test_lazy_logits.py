@@ -63,7 +63,7 @@ def lazy_logits_of_mixed_types(inputs):
 def test_the_metric_honours_masked_labels_and_sequence_weights(mode, inputs):
     metric = perplexity_of_hidden_states(inputs, mask_token_id=MASK_ID)
 
-    with taking_route("tiles", mode):
+    with taking_route("blocks", mode):
         update(mode, metric, inputs.labels, inputs.hidden, SEQUENCE_WEIGHTS)
 
     assert_close(metric.result(), exact_weighted_perplexity(inputs), rtol=PERPLEXITY_RTOL)
@@ -74,7 +74,7 @@ def test_weights_of_zero_leave_the_metric_empty(mode, inputs):
     metric = perplexity_of_hidden_states(inputs)
     zero_weights = np.zeros_like(SEQUENCE_WEIGHTS)
 
-    with taking_route("tiles", mode):
+    with taking_route("blocks", mode):
         update(mode, metric, inputs.labels, inputs.hidden, zero_weights)
 
     assert array(metric.result()) == 0
@@ -84,7 +84,7 @@ def test_weights_of_zero_leave_the_metric_empty(mode, inputs):
 def test_an_empty_batch_leaves_the_metric_empty(mode, inputs):
     metric = perplexity_of_hidden_states(inputs)
 
-    with taking_route("tiles", mode):
+    with taking_route("blocks", mode):
         update(mode, metric, inputs.labels[:0], inputs.hidden[:0])
 
     assert array(metric.result()) == 0
@@ -141,7 +141,7 @@ def test_extreme_logits_give_the_oracles_losses():
     # One-hot hidden states pick the rows of the kernel, so the kernel holds the logits.
     lazy_logits = LazyLogits(hidden=np.eye(3, dtype="float32"), kernel=logits)
 
-    with taking_route("tiles"):
+    with taking_route("blocks"):
         losses = token_nll(labels, lazy_logits)
 
     assert_close(losses, oracle.nll(labels, logits), atol=NEAR_ZERO_LOSS_ATOL)

@@ -13,7 +13,6 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 # `byte_lengths` lies above it, because it asks the tokenizers through the corpus's adapters.
 LAYERS = [
     "_backends",
-    "lazy_logits",
     "_keras",
     "_kernels",
     "_fused",

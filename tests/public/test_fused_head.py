@@ -190,10 +190,10 @@ def assert_same_outcome(fused, plain, tolerance=FLOAT32_TOLERANCE):
 
 @pytest.mark.parametrize("step_options", STEPS, ids=str)
 def test_every_kind_of_step_matches_the_plain_model(step_options):
-    route = "tiles"
+    route = "blocks"
     if BACKEND == "torch" and step_options["jit_compile"]:
         # torch.compile cannot trace the tiles, so it calls them through an operator.
-        route = "tiles_operator"
+        route = "blocks_operator"
 
     plain, fused = run_plain_and_fused(dense_model, route=route, **step_options)
 
@@ -210,7 +210,7 @@ def test_other_dense_heads_match_the_plain_model(build_model):
     assert_same_outcome(fused, plain)
 
 
-@pytest.mark.parametrize("route", ["tiles", "built_logits"])
+@pytest.mark.parametrize("route", ["blocks", "built_logits"])
 def test_unweighted_accuracy_takes_the_first_of_equal_logits(route):
     plain, fused = run_plain_and_fused(
         equal_logits_model, route=route, train=False, extra_metrics=["accuracy"]
@@ -225,7 +225,7 @@ def test_unweighted_accuracy_takes_the_first_of_equal_logits(route):
 def test_a_tied_embedding_with_a_soft_cap_matches_the_plain_model():
     build_model = functools.partial(reversible_model, logit_soft_cap=20.0)
 
-    plain, fused = run_plain_and_fused(build_model, route="tiles")
+    plain, fused = run_plain_and_fused(build_model, route="blocks")
 
     assert_same_outcome(fused, plain)
     # Two accuracies of zero would agree without showing anything.
@@ -257,7 +257,7 @@ def test_mixed_precision_matches_the_plain_model(policy):
     build_model = functools.partial(language_model, vocabulary=VOCAB_SIZE)
 
     with global_dtype_policy(policy):
-        plain, fused = run_plain_and_fused(build_model, route="tiles")
+        plain, fused = run_plain_and_fused(build_model, route="blocks")
 
     assert_same_outcome(fused, plain, tolerance=MIXED_PRECISION_TOLERANCE)
 
@@ -341,17 +341,17 @@ def evaluated_once():
         loss=TokenCrossentropy(mask_token_id=MASK_ID),
         metrics=[Perplexity(from_logits=True, mask_token_id=MASK_ID), "accuracy"],
     )
-    with taking_route("tiles"):
+    with taking_route("blocks"):
         fused.evaluate(TOKEN_IDS, LABELS, verbose=0)
     return fused
 
 
 @only("torch")
 def test_one_pass_serves_the_loss_and_all_metrics(evaluated_once, routes):
-    with taking_route("tiles"):
+    with taking_route("blocks"):
         evaluated_once.evaluate(TOKEN_IDS, LABELS, verbose=0)
 
-    assert routes() == ["tiles"]
+    assert routes() == ["blocks"]
 
 
 @only("torch")

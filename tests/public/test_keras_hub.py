@@ -66,7 +66,7 @@ def trained(evaluated):
     fused.compile("adam", TokenCrossentropy(), metrics=[Perplexity(from_logits=True)])
 
     # A batch this small would not be cut into tiles by itself.
-    with routing.using(first="tiles"):
+    with routing.using(first="blocks"):
         logs = fit_logs(fused, batch.inputs, batch.labels, sample_weight=batch.weights)
 
     return Run(

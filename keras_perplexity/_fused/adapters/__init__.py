@@ -1,8 +1,8 @@
-"""What the tiles need from each framework, beyond the array primitives of `_backends`."""
+"""What the pass needs from each framework, beyond the array primitives of `_backends`."""
 
 from keras_perplexity._backends import import_adapters
-from keras_perplexity._fused.adapters.base import TileOps
+from keras_perplexity._fused.adapters.base import BlockOps
 
-tile_ops: TileOps = import_adapters(__name__).tile_ops
+block_ops: BlockOps = import_adapters(__name__).block_ops
 
-__all__ = ["tile_ops"]
+__all__ = ["block_ops"]

@@ -1,4 +1,4 @@
-"""The tiles' primitives, as NumPy runs them. Each adapter overrides what its framework changes."""
+"""The pass's primitives, as NumPy runs them. Each adapter overrides what its framework changes."""
 
 from collections.abc import Callable
 from typing import Protocol, TypeVar
@@ -7,14 +7,21 @@ import numpy as np
 
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._backends.base import Size
-from keras_perplexity._fused.contract import NeededGrads, Operands, Targets, TileOutputs
+from keras_perplexity._fused.contract import (
+    NONE_WANTED,
+    HeadLosses,
+    Operands,
+    PassOutputs,
+    Targets,
+    Wanted,
+)
 
 State = TypeVar("State")
 
 
 class Forward(Protocol):
-    def __call__(self, operands: Operands, targets: Targets, with_hidden_grad: bool) -> TileOutputs:
-        """Return the losses."""
+    def __call__(self, operands: Operands, targets: Targets, tracked: Wanted) -> PassOutputs:
+        """Return the losses, and early gradients for some of the operands that are tracked."""
 
 
 class Backward(Protocol):
@@ -22,113 +29,114 @@ class Backward(Protocol):
         self,
         operands: Operands,
         targets: Targets,
-        outputs: TileOutputs,
+        early_grads: Operands,
         upstream: Array,
-        needed: NeededGrads,
+        needed: Wanted,
     ) -> Operands:
-        """Return the gradients, with None for those that are not needed.
-
-        It may overwrite `outputs.hidden_grad`, and must manage if that is None.
-        """
+        """Return at least the needed gradients. It may overwrite the early ones, or lack them."""
 
 
-class TileOps:
+class BlockOps:
     """A method that writes does so in place where it can. Its result must be used all the same.
 
     Attributes:
-        arrays_are_mutable: Whether arrays can change, so that one buffer can serve all tiles.
-        pads_blocks: Whether loops are compiled. Their blocks then have fixed sizes, and are
-            filled up with unscored rows.
+        arrays_are_mutable: Whether arrays can change, so that one buffer can serve all blocks.
+        compiles_loops: Whether the pass is compiled, and so needs `loop` and the two methods for
+            slices.
     """
 
     arrays_are_mutable = True
-    pads_blocks = False
+    compiles_loops = False
 
-    def num_shards(self, size: Size) -> int:
-        """Into how many equal parts an axis of this size may be split over devices."""
-        return 1
+    # Matmuls.
 
-    def full(self, shape: tuple[Size, ...], value: float, like: Array) -> Array:
-        """Return an array of the dtype and on the device of `like`."""
-        return np.full(shape, value, like.dtype)
+    def has_16_bit_matmul(self, x: Array) -> bool:
+        """Whether the device of `x` is fast at 16-bit operands, and can give a float32 result.
+
+        Most CPUs multiply 16-bit floats many times slower than 32-bit ones.
+        """
+        return not backend.is_on_cpu(x)
+
+    def autocast_dtype(self, x: Array) -> str | None:
+        """Return the dtype to which the framework would now cast `x` for a matmul, if any."""
+        return None
 
     def matmul(
         self, a: Array, b: Array, dtype: str, transpose_a: bool = False, transpose_b: bool = False
     ) -> Array:
-        """Multiply two matrices of one dtype, and return the product as `dtype`."""
+        """Multiply two matrices of one dtype. The result is rounded only once, to `dtype`."""
         a = a.T if transpose_a else a
         b = b.T if transpose_b else b
         return backend.cast(a @ b, dtype)
 
-    def add_matmul(
-        self,
-        total: Array,
-        a: Array,
-        b: Array,
-        dtype: str,
-        transpose_a: bool = False,
-        transpose_b: bool = False,
-    ) -> Array:
-        """Add a `matmul` to `total`, whose dtype is `dtype`."""
-        total += self.matmul(a, b, dtype, transpose_a, transpose_b)
+    def add_matmul(self, total: Array, a: Array, b: Array) -> Array:
+        """Add `a.T @ b` to `total`."""
+        total += self.matmul(a, b, total.dtype, transpose_a=True)
         return total
+
+    def new_buffer(self, num_rows: int, num_columns: int, like: Array) -> Array | None:
+        """Return memory for `matmul_into`, or None if the framework manages that itself."""
+        return np.empty((num_rows, num_columns), like.dtype)
+
+    def matmul_into(self, buffer: Array | None, a: Array, b: Array, transpose_b: bool) -> Array:
+        """Return the product in the operands' dtype, in the first rows of the buffer."""
+        return np.matmul(a, b.T if transpose_b else b, out=buffer[: len(a)])  # type: ignore[index]
+
+    # Other operations.
+
+    def zeros(self, shape: tuple[Size, ...], dtype: str, like: Array) -> Array:
+        """Return zeros on the device of `like`."""
+        return np.zeros(shape, dtype)
+
+    def scale(self, x: Array, factor: Array, dtype: str) -> Array:
+        """Return `x * factor` as `dtype`."""
+        return backend.cast(x * factor, dtype)
 
     def tanh_in_place(self, x: Array) -> Array:
         if self.arrays_are_mutable:
             return backend.xp.tanh(x, out=x)
         return backend.xp.tanh(x)
 
-    def gather(self, matrix: Array, indices: Array, axis: int) -> Array:
-        """Return the matrix's row (axis 0) or column (axis 1) for each index, as a row."""
-        if axis == 1:
-            matrix = matrix.T
-        return matrix[indices]
-
     def take_rows(self, x: Array, positions: Array) -> Array:
-        """Return `x[group, positions[group]]` for each group. Only JAX has more than one."""
-        return x[:, positions[0]]
+        return x[positions]
 
     def add_rows(self, x: Array, positions: Array, rows: Array) -> Array:
         """Add `rows` to what `take_rows` reads."""
-        x[0][positions[0]] += rows[0]
+        np.add.at(x, positions, rows)
         return x
 
     def set_columns(self, matrix: Array, columns: Array, chosen: Array, values: Array) -> Array:
         """Set `matrix[row, columns[row]] = values[row]` for each chosen row."""
         xp = backend.xp
-        num_rows, num_columns = matrix.shape
         if self.arrays_are_mutable:
             old_values = backend.take_along_last_axis(matrix, columns)
-            every_row = backend.arange(num_rows, like=matrix)
+            every_row = backend.arange(len(matrix), like=matrix)
             matrix[every_row, columns] = xp.where(chosen, values, old_values)
             return matrix
-        every_column = backend.arange(num_columns, like=matrix)
+        every_column = backend.arange(matrix.shape[1], like=matrix)
         chosen_columns = xp.where(chosen, columns, -1)
         return xp.where(every_column[None] == chosen_columns[:, None], values[:, None], matrix)
 
-    def read_slice(self, x: Array, axis: int, start: Size, size: int) -> Array:
-        earlier_axes = (slice(None),) * axis
-        return x[(*earlier_axes, slice(start, start + size))]
-
-    def write_slice(self, x: Array, axis: int, start: Size, values: Array) -> Array:
-        view = self.read_slice(x, axis, start, values.shape[axis])
-        view[...] = values
-        return x
+    # For compiled passes only.
 
     def loop(self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
         """Run `state = body(index, state)` for each index below `count`."""
-        for index in range(count):
-            state = body(index, state)
-        return state
+        raise NotImplementedError
+
+    def read_slice(self, x: Array, axis: int, start: Size, size: int) -> Array:
+        raise NotImplementedError
+
+    def write_slice(self, x: Array, axis: int, start: Size, values: Array) -> Array:
+        raise NotImplementedError
+
+    # Gradients.
 
     def differentiable(
         self, forward: Forward, backward: Backward, operands: Operands, targets: Targets
-    ) -> TileOutputs:
-        """Run `forward`, and have `backward` give the gradients of its losses, once.
-
-        `forward` is asked for `hidden_grad` where that is expected to be needed.
-        """
-        return forward(operands, targets, with_hidden_grad=False)
+    ) -> HeadLosses:
+        """Run `forward`, and have `backward` give the first derivatives of its losses."""
+        outputs = forward(operands, targets, tracked=NONE_WANTED)
+        return HeadLosses(outputs.losses, outputs.is_top1)
 
 
-tile_ops = TileOps()
+block_ops = BlockOps()

@@ -1,35 +1,20 @@
-"""The tiles' primitives on JAX. `base.py` says what each method is for."""
+"""The pass's primitives on JAX. `base.py` says what each method is for."""
 
-import math
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from keras_perplexity._backends import Array
 from keras_perplexity._backends.base import Size
-from keras_perplexity._fused.adapters.base import Backward, Forward, State, TileOps
-from keras_perplexity._fused.contract import NeededGrads, Operands, Targets, TileOutputs
+from keras_perplexity._fused.adapters.base import Backward, BlockOps, Forward, State
+from keras_perplexity._fused.contract import NONE_WANTED, HeadLosses, Operands, Targets, Wanted
 
 
-class _Residuals(NamedTuple):
-    """What the forward pass keeps for the backward one."""
-
-    operands: Operands
-    targets: Targets
-    outputs: TileOutputs
-
-
-class JaxTileOps(TileOps):
+class JaxBlockOps(BlockOps):
     arrays_are_mutable = False
-    pads_blocks = True
-
-    def num_shards(self, size: Size) -> int:
-        return math.gcd(size, jax.device_count())
-
-    def full(self, shape: tuple[Size, ...], value: float, like: Array) -> Array:
-        return jax.lax.full_like(like, value, shape=shape)
+    compiles_loops = True
 
     def matmul(
         self, a: Array, b: Array, dtype: str, transpose_a: bool = False, transpose_b: bool = False
@@ -41,21 +26,20 @@ class JaxTileOps(TileOps):
         axes = (contracted_axes, batch_axes)
         return jax.lax.dot_general(a, b, axes, preferred_element_type=dtype)
 
-    def gather(self, matrix: Array, indices: Array, axis: int) -> Array:
-        if axis == 0:
-            return matrix[indices]
-        # To gather whole columns, XLA would first transpose the matrix. So this gathers values.
-        every_row = jnp.arange(len(matrix))
-        return matrix[every_row[None], indices[:, None]]
+    def new_buffer(self, num_rows: int, num_columns: int, like: Array) -> None:
+        return None
 
-    def take_rows(self, x: Array, positions: Array) -> Array:
-        return jax.vmap(lambda group, indices: group[indices])(x, positions)
+    def matmul_into(self, buffer: None, a: Array, b: Array, transpose_b: bool) -> Array:
+        return self.matmul(a, b, a.dtype, transpose_b=transpose_b)
+
+    def zeros(self, shape: tuple[Size, ...], dtype: str, like: Array) -> Array:
+        return jax.lax.full_like(like, 0, dtype=dtype, shape=shape)
 
     def add_rows(self, x: Array, positions: Array, rows: Array) -> Array:
-        def add_in_group(group: Array, indices: Array, values: Array) -> Array:
-            return group.at[indices].add(values)
+        return x.at[positions].add(rows)
 
-        return jax.vmap(add_in_group)(x, positions, rows)
+    def loop(self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
+        return jax.lax.fori_loop(0, count, body, state)
 
     def read_slice(self, x: Array, axis: int, start: Size, size: int) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, start, size, axis)
@@ -63,28 +47,51 @@ class JaxTileOps(TileOps):
     def write_slice(self, x: Array, axis: int, start: Size, values: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(x, values, start, axis)
 
-    def loop(self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
-        return jax.lax.fori_loop(0, count, body, state)
-
     def differentiable(
         self, forward: Forward, backward: Backward, operands: Operands, targets: Targets
-    ) -> TileOutputs:
+    ) -> HeadLosses:
         @jax.custom_vjp
-        def function(operands: Operands, targets: Targets) -> TileOutputs:
-            return forward(operands, targets, with_hidden_grad=False)
+        def function(operands: Operands, targets: Targets) -> HeadLosses:
+            outputs = forward(operands, targets, tracked=NONE_WANTED)
+            return HeadLosses(outputs.losses, outputs.is_top1)
 
-        def forward_rule(operands: Operands, targets: Targets) -> tuple[TileOutputs, _Residuals]:
-            outputs = forward(operands, targets, with_hidden_grad=True)
-            return outputs._replace(hidden_grad=None), _Residuals(operands, targets, outputs)
+        def forward_rule(marked_operands: Operands, marked_targets: Targets) -> tuple[Any, Any]:
+            # JAX marks each array as `perturbed` if its gradient is being taken.
+            tracked = Wanted(*(x is not None and x.perturbed for x in marked_operands))
+            operands, targets = jax.tree.map(lambda x: x.value, (marked_operands, marked_targets))
+            outputs = forward(operands, targets, tracked)
+            # A `Partial` can carry both arrays and constants to the backward rule.
+            of_arrays = functools.partial(backward, needed=tracked)
+            of_upstream = jax.tree_util.Partial(of_arrays, operands, targets, outputs.grads)
+            return HeadLosses(outputs.losses, outputs.is_top1), of_upstream
 
-        def backward_rule(kept: _Residuals, upstream: TileOutputs) -> tuple[Operands, None]:
-            # XLA drops the gradients that nothing uses.
-            needed = NeededGrads(hidden=True, weight_or_bias=True)
-            grads = backward(kept.operands, kept.targets, kept.outputs, upstream.losses, needed)
-            return grads, None  # The targets have no gradient.
+        def backward_rule(of_upstream: Any, upstream: HeadLosses) -> tuple[Operands | None, None]:
+            if isinstance(upstream.losses, jax.custom_derivatives.SymbolicZero):
+                return None, None
+            return of_upstream(upstream.losses), None  # The targets have no gradient.
 
-        function.defvjp(forward_rule, backward_rule)
-        return function(operands, targets)
+        function.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
+        return function(*_varying_alike((operands, targets)))
 
 
-tile_ops = JaxTileOps()
+def _varying_alike(arrays: Any) -> Any:
+    """In `jax.shard_map`, mark each array as varying over all the axes that any of them does.
+
+    A gradient must vary as its operand does. For a replicated weight, JAX then adds the sum over
+    the devices.
+    """
+    all_axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(arrays)))
+
+    def mark(x: Array) -> Array:
+        missing_axes = tuple(sorted(all_axes - _varying_axes(x)))
+        return jax.lax.pcast(x, missing_axes, to="varying") if missing_axes else x
+
+    return jax.tree.map(mark, arrays)
+
+
+def _varying_axes(x: Array) -> frozenset[str]:
+    kind = jax.typeof(x)
+    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
+
+
+block_ops = JaxBlockOps()

@@ -1,43 +1,49 @@
-"""The tiles' primitives on TensorFlow. `base.py` says what each method is for."""
+"""The pass's primitives on TensorFlow. `base.py` says what each method is for."""
 
 from collections.abc import Callable
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.eager import record  # Nothing public says what a tape is watching.
 
 from keras_perplexity._backends import Array, Function
 from keras_perplexity._backends.base import Size
-from keras_perplexity._fused.adapters.base import Backward, Forward, State, TileOps
-from keras_perplexity._fused.contract import NeededGrads, Operands, Targets, TileOutputs
+from keras_perplexity._backends.tensorflow import is_frozen
+from keras_perplexity._fused.adapters.base import Backward, BlockOps, Forward, State
+from keras_perplexity._fused.contract import HeadLosses, Operands, Targets, Wanted
 
 
-class TensorFlowTileOps(TileOps):
+class TensorFlowBlockOps(BlockOps):
     arrays_are_mutable = False
-    pads_blocks = True
-
-    def full(self, shape: tuple[Size, ...], value: float, like: Array) -> Array:
-        return tf.fill(tuple(shape), tf.constant(value, like.dtype))
+    compiles_loops = True
 
     def matmul(
         self, a: Array, b: Array, dtype: str, transpose_a: bool = False, transpose_b: bool = False
     ) -> Array:
-        return tf.cast(tf.matmul(a, b, transpose_a, transpose_b), dtype)
+        if a.dtype == dtype:
+            return tf.matmul(a, b, transpose_a, transpose_b)
+        # `tf.matmul` would round the result to the operands' dtype.
+        axes = xla_data_pb2.DotDimensionNumbers(
+            lhs_contracting_dimensions=[0 if transpose_a else 1],
+            rhs_contracting_dimensions=[1 if transpose_b else 0],
+        )
+        return xla.dot_general(a, b, axes, preferred_element_type=dtype, use_v2=True)
 
-    def gather(self, matrix: Array, indices: Array, axis: int) -> Array:
-        if axis == 0:
-            return tf.gather(matrix, indices)
-        # To gather whole columns, XLA would first transpose the matrix. So this gathers values.
-        every_row = tf.range(matrix.shape[0])
-        coordinates = tf.stack(tf.meshgrid(every_row, indices), axis=-1)
-        return tf.gather_nd(matrix, coordinates)
+    def new_buffer(self, num_rows: int, num_columns: int, like: Array) -> None:
+        return None
+
+    def matmul_into(self, buffer: None, a: Array, b: Array, transpose_b: bool) -> Array:
+        return tf.matmul(a, b, transpose_b=transpose_b)
+
+    def zeros(self, shape: tuple[Size, ...], dtype: str, like: Array) -> Array:
+        return tf.zeros(shape, dtype)
 
     def take_rows(self, x: Array, positions: Array) -> Array:
-        return tf.gather(x, positions, batch_dims=1)
+        return tf.gather(x, positions)
 
     def add_rows(self, x: Array, positions: Array, rows: Array) -> Array:
-        only_group = tf.zeros_like(positions)
-        return tf.tensor_scatter_nd_add(x, tf.stack([only_group, positions], axis=-1), rows)
+        return tf.tensor_scatter_nd_add(x, positions[:, None], rows)
 
     def read_slice(self, x: Array, axis: int, start: Size, size: int) -> Array:
         # With `tf.slice`, XLA would compile anew for each number of scored rows.
@@ -65,35 +71,34 @@ class TensorFlowTileOps(TileOps):
             cond=lambda index, _: index < count,
             body=step,
             loop_vars=(0, to_tensors(state)),
-            # Outside XLA, iterations would overlap, and each would hold a block.
-            parallel_iterations=1,
         )
         return to_record(tensors)
 
     def differentiable(
         self, forward: Forward, backward: Backward, operands: Operands, targets: Targets
-    ) -> TileOutputs:
-        watched = NeededGrads(
-            hidden=record.should_record_backprop([operands.hidden]),
-            weight_or_bias=record.should_record_backprop(_present(operands.weight, operands.bias)),
-        )
-        needed = watched
+    ) -> HeadLosses:
+        needed = Wanted(*map(_is_watched, operands))
+        tracked = Wanted(*(_is_watched(x) and not is_frozen(x) for x in operands))
         if not tf.executing_eagerly():
             # A graph may be differentiated later, and drops the gradients that nothing uses.
-            needed = NeededGrads(hidden=True, weight_or_bias=True)
+            needed = Wanted(*(x is not None for x in operands))
         with record.stop_recording():
-            outputs = forward(operands, targets, with_hidden_grad=watched.hidden)
+            outputs = forward(operands, targets, tracked)
             outputs = tf.nest.map_structure(_stop_gradient_if_present, outputs)
         inputs = _present(*operands)
 
         def gradients(upstream: Array) -> list[Array | None]:
+            upstream = tf.convert_to_tensor(upstream)
             with record.stop_recording():
-                grads = backward(operands, targets, outputs, tf.convert_to_tensor(upstream), needed)
+                grads = backward(operands, targets, outputs.grads, upstream, needed)
             pairs = zip(operands, grads, strict=True)
             return [_without_second_derivative(grad, inputs) for x, grad in pairs if x is not None]
 
-        losses = _attach_gradients(outputs.losses, inputs, gradients)
-        return outputs._replace(losses=losses)
+        return HeadLosses(_attach_gradients(outputs.losses, inputs, gradients), outputs.is_top1)
+
+
+def _is_watched(x: Array | None) -> bool:
+    return x is not None and record.should_record_backprop([x])
 
 
 def _slice_origin(x: Array, axis: int, start: Size) -> Array:
@@ -131,4 +136,4 @@ def _without_second_derivative(gradient: Array | None, inputs: list[Array]) -> A
     return _attach_gradients(gradient, inputs, refuse)
 
 
-tile_ops = TensorFlowTileOps()
+block_ops = TensorFlowBlockOps()

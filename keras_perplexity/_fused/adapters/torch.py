@@ -1,56 +1,83 @@
-"""The tiles' primitives on PyTorch. `base.py` says what each method is for."""
+"""The pass's primitives on PyTorch. `base.py` says what each method is for."""
 
+import math
 from typing import Any
 
 import torch
 
-from keras_perplexity._backends import Array, autodiff
+from keras_perplexity._backends import Array, autodiff, backend
+from keras_perplexity._backends.arrays import dtype_name, empty
 from keras_perplexity._backends.base import Size
-from keras_perplexity._fused.adapters.base import Backward, Forward, TileOps
-from keras_perplexity._fused.contract import NeededGrads, Operands, Targets, TileOutputs
+from keras_perplexity._fused.adapters.base import Backward, BlockOps, Forward
+from keras_perplexity._fused.contract import NO_GRADS, HeadLosses, Operands, Targets, Wanted
+
+# A GPU's fast matmuls and wide loads need each row to start at a multiple of this.
+_ROW_ALIGNMENT = 64
 
 
-class TorchTileOps(TileOps):
-    def full(self, shape: tuple[Size, ...], value: float, like: Array) -> Array:
-        return like.new_full(shape, value)
+class TorchBlockOps(BlockOps):
+    def has_16_bit_matmul(self, x: Array) -> bool:
+        """Only these devices take `out_dtype`."""
+        return backend.device_type(x) in ("cuda", "xpu", "meta")
+
+    def autocast_dtype(self, x: Array) -> str | None:
+        if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+            return None
+        return str(torch.get_autocast_dtype(x.device.type)).removeprefix("torch.")
 
     def matmul(
         self, a: Array, b: Array, dtype: str, transpose_a: bool = False, transpose_b: bool = False
     ) -> Array:
-        if a.is_meta:  # Autocast does not know this device.
-            return super().matmul(a, b, dtype, transpose_a, transpose_b)
-        # Autocast would round the forward pass, but not the tiles that the backward pass redoes.
-        with torch.autocast(a.device.type, enabled=False):
-            return super().matmul(a, b, dtype, transpose_a, transpose_b)
-
-    def add_matmul(
-        self,
-        total: Array,
-        a: Array,
-        b: Array,
-        dtype: str,
-        transpose_a: bool = False,
-        transpose_b: bool = False,
-    ) -> Array:
-        if a.dtype != total.dtype:
-            return total.add_(self.matmul(a, b, dtype, transpose_a, transpose_b))
         a = a.T if transpose_a else a
         b = b.T if transpose_b else b
-        return torch.addmm(total, a, b, out=total)
+        options = _widening(a, getattr(torch, dtype))
+        if a.is_meta:  # Autocast does not know this device.
+            return torch.mm(a, b, **options)
+        with torch.autocast(a.device.type, enabled=False):  # The dtypes have been chosen.
+            return torch.mm(a, b, **options)
+
+    def add_matmul(self, total: Array, a: Array, b: Array) -> Array:
+        return torch.addmm(total, a.T, b, out=total, **_widening(a, total.dtype))
+
+    def new_buffer(self, num_rows: int, num_columns: int, like: Array) -> Array:
+        row_stride = math.ceil(num_columns / _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        return empty((num_rows, row_stride), dtype_name(like), like)[:, :num_columns]
+
+    def matmul_into(self, buffer: Array, a: Array, b: Array, transpose_b: bool) -> Array:
+        return torch.mm(a, b.T if transpose_b else b, out=buffer[: len(a)])
+
+    def zeros(self, shape: tuple[Size, ...], dtype: str, like: Array) -> Array:
+        return like.new_zeros(shape, dtype=getattr(torch, dtype))
+
+    def scale(self, x: Array, factor: Array, dtype: str) -> Array:
+        """The weight's gradient is large, so this makes no array but the result."""
+        if torch.compiler.is_compiling():
+            return super().scale(x, factor, dtype)
+        result_dtype = getattr(torch, dtype)
+        result = x if x.dtype == result_dtype else torch.empty_like(x, dtype=result_dtype)
+        return torch.mul(x, factor, out=result)
 
     def take_rows(self, x: Array, positions: Array) -> Array:
-        return x.index_select(1, positions[0])
+        return x.index_select(0, positions)
+
+    def add_rows(self, x: Array, positions: Array, rows: Array) -> Array:
+        return x.index_add_(0, positions, rows)
 
     def differentiable(
         self, forward: Forward, backward: Backward, operands: Operands, targets: Targets
-    ) -> TileOutputs:
-        if not any(map(autodiff.tracks_gradient, operands)):
-            return forward(operands, targets, with_hidden_grad=False)
-        with_hidden_grad = autodiff.tracks_gradient(operands.hidden)
-        return TileOutputs(*_Tiles.apply(*operands, *targets, forward, backward, with_hidden_grad))
+    ) -> HeadLosses:
+        tracked = Wanted(*map(autodiff.tracks_gradient, operands))
+        if not any(tracked):
+            return super().differentiable(forward, backward, operands, targets)
+        return HeadLosses(*_Pass.apply(*operands, *targets, forward, backward, tracked))
 
 
-class _Tiles(torch.autograd.Function):
+def _widening(operand: Array, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """A CPU refuses `out_dtype`, even where it changes nothing."""
+    return {} if operand.dtype == dtype else {"out_dtype": dtype}
+
+
+class _Pass(torch.autograd.Function):
     """Autograd follows only tensors that are arguments, so the records are flattened here."""
 
     @staticmethod
@@ -61,48 +88,36 @@ class _Tiles(torch.autograd.Function):
         bias: Array | None,
         labels: Array,
         scored: Array,
+        sum_weights: Array | None,
         forward: Forward,
         backward: Backward,
-        with_hidden_grad: bool,
-    ) -> tuple[Array | None, ...]:
-        outputs = forward(Operands(hidden, weight, bias), Targets(labels, scored), with_hidden_grad)
-        ctx.save_for_backward(hidden, weight, bias, labels, scored, *outputs)
+        tracked: Wanted,
+    ) -> tuple[Array, Array | None]:
+        operands = Operands(hidden, weight, bias)
+        targets = Targets(labels, scored, sum_weights)
+        outputs = forward(operands, targets, tracked)
+        ctx.save_for_backward(*operands, *targets)
         ctx.compute_gradients = backward
-        ctx.hidden_grad_is_spent = False
-        by_products = outputs._replace(losses=None)
-        ctx.mark_non_differentiable(*[x for x in by_products if x is not None])
-        # Otherwise autograd would allocate a gradient of zeros for `hidden_grad`, which is large.
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        ctx.tracked = tracked
+        ctx.early_grads = outputs.grads
+        if outputs.is_top1 is not None:
+            ctx.mark_non_differentiable(outputs.is_top1)
+        return outputs.losses, outputs.is_top1
 
     @staticmethod
-    def backward(ctx: Any, upstream: Array, *_: None) -> tuple[Array | None, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise NotImplementedError("`LazyLogits` has no second derivatives.")
-        hidden, weight, bias, labels, scored, *saved_outputs = ctx.saved_tensors
-        outputs = TileOutputs(*saved_outputs)
-        outputs = outputs._replace(hidden_grad=_writable_hidden_grad(ctx, outputs.hidden_grad))
-        needs_hidden, needs_weight, needs_bias, *other_flags = ctx.needs_input_grad
-        needed = NeededGrads(hidden=needs_hidden, weight_or_bias=needs_weight or needs_bias)
+    def backward(ctx: Any, upstream: Array, _: Array | None) -> tuple[Array | None, ...]:
+        early_grads = ctx.early_grads
+        if not torch.compiler.is_compiling():
+            if torch.is_grad_enabled():
+                raise NotImplementedError("`LazyLogits` has no second derivatives.")
+            ctx.early_grads = NO_GRADS  # They are scaled in place, so they serve only one call.
+        hidden, weight, bias, *targets = ctx.saved_tensors
+        operands = Operands(hidden, weight, bias)
         grads = ctx.compute_gradients(
-            Operands(hidden, weight, bias), Targets(labels, scored), outputs, upstream, needed
+            operands, Targets(*targets), early_grads, upstream, ctx.tracked
         )
-        no_grads = [None for _ in other_flags]  # Those of the targets, the passes and the flag.
-        return *grads, *no_grads
+        # torch wants a result for each other argument too: the targets, and the last three.
+        return *grads, *[None for _ in targets], None, None, None
 
 
-def _writable_hidden_grad(ctx: Any, hidden_grad: Array | None) -> Array | None:
-    """The backward pass scales this array in place, so it can serve only one call."""
-    if hidden_grad is None:
-        return None
-    if torch.compiler.is_compiling():
-        return hidden_grad.clone()
-    if ctx.hidden_grad_is_spent:  # The graph was retained, and this is a later call.
-        return None
-    ctx.hidden_grad_is_spent = True
-    # Changing a saved tensor makes a later `backward` raise. `data` shares its memory, but is not
-    # subject to that check.
-    return hidden_grad.data
-
-
-tile_ops = TorchTileOps()
+block_ops = TorchBlockOps()

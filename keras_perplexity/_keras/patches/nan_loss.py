@@ -43,8 +43,8 @@ def _warning_of_nan(method: Function) -> Function:
             warn(
                 "The loss is NaN. Either the model has diverged, or a compiled step gave "
                 "`TokenCrossentropy` bad input: the output of a softmax in place of logits, a "
-                "label outside the vocabulary that is not in `mask_token_id`, or a negative weight. "
-                "Compile with `run_eagerly=True` to get an error that says which."
+                "label outside the vocabulary that is not in `mask_token_id`, or a negative "
+                "weight. Compile with `run_eagerly=True` to get an error that says which."
             )
         return logs
 

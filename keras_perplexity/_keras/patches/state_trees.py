@@ -36,5 +36,5 @@ def _variables_of_our_metrics(model: keras.Model) -> Iterator[keras.Variable]:
     for entry in model.metrics:
         # One entry is a container of all the metrics that `compile` was given.
         for metric in getattr(entry, "metrics", [entry]):
-            if isinstance(metric, keras.Metric) and isinstance(metric, Ours):
+            if issubclass(type(metric), Ours):
                 yield from metric.variables

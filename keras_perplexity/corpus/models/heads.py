@@ -8,9 +8,8 @@ from collections.abc import Callable
 
 from keras_perplexity._backends import Array
 from keras_perplexity._backends.arrays import dtype_name
-from keras_perplexity._fused import contract
 from keras_perplexity._fused.logit_factors import LogitFactors
-from keras_perplexity._fused.operands import build_logits, read_operands
+from keras_perplexity._fused.operands import build_logits, make_head, read_operands
 
 
 class Head:
@@ -38,5 +37,6 @@ class LazyHead(Head):
         lazy = self.lazy_logits(hidden)
         operands = read_operands(lazy)
         # The matmul is in the weight's own dtype, so the weight is not copied.
-        head = contract.Head(lazy.soft_cap, lazy.transposed, dtype_name(operands.weight))
+        dtype = dtype_name(operands.weight)
+        head = make_head(operands, lazy.soft_cap, transposed=lazy.transposed, dtype=dtype)
         return build_logits(head, operands)

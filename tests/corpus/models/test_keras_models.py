@@ -70,7 +70,7 @@ def test_a_model_with_a_large_vocabulary_is_split_unasked(routes):
     report = evaluate(ids, FusedHead(model), context_length=64)
 
     assert report.nll == pytest.approx(expected_nll)
-    routes_from_hidden_states = {"tiles", "built_logits"}
+    routes_from_hidden_states = {"blocks", "built_logits"}
     assert routes_from_hidden_states & set(routes())
 
 

@@ -57,7 +57,7 @@ def test_a_split_model_gives_its_own_losses_with_its_own_rounding(model_type, se
 def test_a_plain_float32_head_builds_no_logits_of_its_own(routes):
     evaluate(DOCUMENTS, tiny("gpt2"), context_length=POSITIONS)
 
-    routes_from_hidden_states = {"tiles", "built_logits"}
+    routes_from_hidden_states = {"blocks", "built_logits"}
     assert routes_from_hidden_states & set(routes())
 
 

@@ -1,0 +1,129 @@
+"""The pass: the losses of `hidden @ weight + bias` and their gradients, one block at a time.
+
+For each block of scored rows, one matmul gives the logits. `softmax` turns them into the losses,
+and into their own gradient. While that is at hand, a second matmul gives the gradient of the hidden
+states, and a third adds to that of the weight. So no logit is computed twice.
+"""
+
+import math
+
+from keras_perplexity._backends import Array, backend
+from keras_perplexity._fused import softmax
+from keras_perplexity._fused.adapters import block_ops
+from keras_perplexity._fused.block_rows import Block, ScoredRows
+from keras_perplexity._fused.block_sizes import rows_per_block
+from keras_perplexity._fused.contract import (
+    WHOLE_VOCABULARY,
+    BlockLogits,
+    Head,
+    Operands,
+    PassOutputs,
+    Targets,
+    VocabShard,
+    Wanted,
+)
+
+xp = backend.xp
+
+
+def run_pass(
+    head: Head,
+    wanted: Wanted,
+    operands: Operands,
+    targets: Targets,
+    shard: VocabShard = WHOLE_VOCABULARY,
+) -> PassOutputs:
+    """`targets.sum_weights` must be given if any gradient is wanted."""
+    token_shape = backend.shape(targets.labels)
+    num_rows = math.prod(token_shape)
+    hidden = xp.reshape(operands.hidden, (num_rows, operands.hidden.shape[-1]))
+    targets = Targets(*(None if x is None else xp.reshape(x, (num_rows,)) for x in targets))
+
+    outputs = _over_blocks(head, wanted, operands._replace(hidden=hidden), targets, shard)
+
+    def in_token_shape(rows: Array | None) -> Array | None:
+        return None if rows is None else xp.reshape(rows, (*token_shape, *rows.shape[1:]))
+
+    grads = outputs.grads._replace(hidden=in_token_shape(outputs.grads.hidden))
+    return PassOutputs(in_token_shape(outputs.losses), in_token_shape(outputs.is_top1), grads)
+
+
+def zero_outputs(head: Head, wanted: Wanted, operands: Operands, targets: Targets) -> PassOutputs:
+    """Return what a pass gives if no row is scored."""
+
+    def zeros_like(x: Array, is_wanted: bool) -> Array | None:
+        if not is_wanted:
+            return None
+        return block_ops.zeros(backend.shape(x), head.dtype, like=operands.hidden)
+
+    return PassOutputs(
+        losses=zeros_like(targets.labels, is_wanted=True),
+        is_top1=zeros_like(targets.labels, is_wanted=head.with_top1),
+        grads=Operands(*map(zeros_like, operands, wanted)),
+    )
+
+
+def _over_blocks(
+    head: Head, wanted: Wanted, operands: Operands, targets: Targets, shard: VocabShard
+) -> PassOutputs:
+    weight = backend.cast(operands.weight, head.matmul_dtype)
+    bias = None if operands.bias is None else backend.cast(operands.bias, head.dtype)
+    scored_rows = ScoredRows(targets.scored)
+    block_size = rows_per_block(head, operands, num_rows=scored_rows.max_count)
+    buffer = block_ops.new_buffer(block_size, weight.shape[head.vocab_axis], like=weight)
+
+    def add_block(block: Block, outputs: PassOutputs) -> PassOutputs:
+        hidden = backend.cast(block.read(operands.hidden), head.matmul_dtype)
+        products = block_ops.matmul_into(buffer, hidden, weight, transpose_b=head.transposed)
+        sum_weights = block.read(targets.sum_weights) if any(wanted) else None
+        logits = BlockLogits(products, bias, block.read(targets.labels), sum_weights, shard)
+        results = softmax.run(head, logits)
+
+        losses = block.add(outputs.losses, results.losses)
+        is_top1 = block.add(outputs.is_top1, results.is_top1) if head.with_top1 else None
+        grads = _add_grads(head, outputs.grads, block, hidden, weight, results.products_grad)
+        return PassOutputs(losses, is_top1, grads)
+
+    return scored_rows.fold(block_size, add_block, zero_outputs(head, wanted, operands, targets))
+
+
+def _add_grads(
+    head: Head, grads: Operands, block: Block, hidden: Array, weight: Array, products_grad: Array
+) -> Operands:
+    """Add one block's part to each of `grads` that is not None."""
+    if grads.hidden is not None:
+        rows = block_ops.matmul(products_grad, weight, head.dtype, transpose_b=not head.transposed)
+        grads = grads._replace(hidden=block.add(grads.hidden, rows))
+    if grads.weight is not None:
+        grads = grads._replace(weight=_add_weight_grad(head, grads.weight, hidden, products_grad))
+    if grads.bias is not None:
+        # This is the sum over the rows. On a CPU, XLA is ten times faster at it as a matmul.
+        ones = xp.ones_like(hidden[:, :1])
+        column_sums = block_ops.matmul(ones, products_grad, head.dtype, transpose_a=True)
+        grads = grads._replace(bias=grads.bias + column_sums[0])
+    return grads
+
+
+def _add_weight_grad(head: Head, total: Array, hidden: Array, products_grad: Array) -> Array:
+    def add(total: Array, hidden: Array) -> Array:
+        if head.transposed:
+            return block_ops.add_matmul(total, products_grad, hidden)
+        return block_ops.add_matmul(total, hidden, products_grad)
+
+    num_rows, hidden_size = hidden.shape
+    adds_in_place = block_ops.arrays_are_mutable or not head.on_cpu
+    if adds_in_place or hidden_size <= num_rows:
+        return add(total, hidden)
+
+    # On a CPU, XLA stores a product before it adds it. To keep that no larger than the block's
+    # logits, the hidden units are taken a few at a time.
+    hidden_axis = 1 - head.vocab_axis
+
+    def add_units(total: Array, start: Array, size: int) -> Array:
+        part = block_ops.read_slice(total, hidden_axis, start, size)
+        part = add(part, block_ops.read_slice(hidden, axis=1, start=start, size=size))
+        return block_ops.write_slice(total, hidden_axis, start, part)
+
+    num_parts, rest = divmod(hidden_size, num_rows)
+    total = block_ops.loop(num_parts, lambda i, x: add_units(x, i * num_rows, num_rows), total)
+    return add_units(total, hidden_size - rest, rest) if rest else total

@@ -1,0 +1,96 @@
+"""Cuts the scored rows into blocks, wherever they lie in the batch.
+
+Arrays here have one axis of rows in front, for all the tokens of the batch.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keras_perplexity._backends import Array, backend
+from keras_perplexity._backends.base import Size
+from keras_perplexity._fused.adapters import block_ops
+from keras_perplexity._fused.adapters.base import State
+
+xp = backend.xp
+
+_TAIL_BLOCKS_PER_BLOCK = 4
+
+
+class Block(NamedTuple):
+    """Some rows. If the scored ones do not fill it, the others count as zeros."""
+
+    positions: Array
+    scored: Array
+
+    def read(self, x: Array) -> Array:
+        """Return the block's rows of `x`."""
+        return self._zero_filler(block_ops.take_rows(x, self.positions))
+
+    def add(self, x: Array, rows: Array) -> Array:
+        """Add `rows` to those that `read` returns."""
+        return block_ops.add_rows(x, self.positions, self._zero_filler(rows))
+
+    def _zero_filler(self, rows: Array) -> Array:
+        is_matrix = len(rows.shape) == 2
+        return xp.where(self.scored[:, None] if is_matrix else self.scored, rows, 0)
+
+
+class ScoredRows:
+    """Knows where the scored rows lie, and loops over them.
+
+    Attributes:
+        max_count: Their number if that can be read now, and else the number of all rows. It is
+            None if that too is unknown at trace time.
+    """
+
+    def __init__(self, scored: Array) -> None:
+        flags = backend.cast(scored, "int32")
+        self._scored_first = xp.argsort(-flags)
+        self._count = xp.sum(flags)
+        self.max_count = scored.shape[0]
+        if backend.is_concrete(self._count):
+            self.max_count = int(self._count)  # This waits for the device.
+
+    def fold(self, block_size: int, body: Callable[[Block, State], State], state: State) -> State:
+        """Run `state = body(block, state)` for blocks that hold all the scored rows."""
+
+        def step(start: Size, size: int, state: State) -> State:
+            return body(self._block(start, size), state)
+
+        if block_ops.compiles_loops:
+            return self._fold_in_compiled_loops(block_size, step, state)
+        for start in range(0, self.max_count, block_size):
+            state = step(start, min(block_size, self.max_count - start), state)
+        return state
+
+    def _fold_in_compiled_loops(
+        self, block_size: int, step: Callable[[Size, int, State], State], state: State
+    ) -> State:
+        """A compiled loop reads its count at run time, but has blocks of one size.
+
+        So whole blocks are followed by small ones, which waste fewer rows. A remainder that would
+        need as many small blocks as make a whole one is run as a whole one, which is faster.
+        """
+        tail_size = math.ceil(block_size / _TAIL_BLOCKS_PER_BLOCK)
+
+        def whole_block(index: Size, state: State) -> State:
+            return step(index * block_size, block_size, state)
+
+        num_whole = (self._count + tail_size - 1) // block_size
+        state = block_ops.loop(num_whole, whole_block, state)
+        tail_start = num_whole * block_size
+
+        def tail_block(index: Size, state: State) -> State:
+            return step(tail_start + index * tail_size, tail_size, state)
+
+        # This is 0 or less if the whole blocks have covered every row.
+        num_tails = (self._count - tail_start + tail_size - 1) // tail_size
+        return block_ops.loop(num_tails, tail_block, state)
+
+    def _block(self, start: Size, size: int) -> Block:
+        """Return the block of the scored rows number `start` to `start + size`."""
+        numbers = backend.arange(size, like=self._scored_first) + start
+        scored = numbers < self._count
+        positions = block_ops.take_rows(self._scored_first, xp.where(scored, numbers, 0))
+        return Block(positions, scored)
