@@ -88,7 +88,7 @@ def _backward(
 def _largest_magnitude(x: Array) -> Array:
     """Return 1 in place of 0, so that the result can be divided by."""
     largest = xp.amax(xp.abs(x))
-    return xp.where(largest == 0, 1, largest)
+    return xp.where(largest > 0, largest, 1)
 
 
 def _ratio(multiple: Array, weights: Array) -> Array:

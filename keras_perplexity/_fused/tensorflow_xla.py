@@ -23,6 +23,8 @@ def run_pass(head: Head, wanted: Wanted, operands: Operands, targets: Targets) -
 
     token_shape = backend.shape(targets.labels)
     num_rows = math.prod(token_shape)
+    # XLA cannot gather from an empty array, so an empty batch is padded too.
+    missing_rows = tf.maximum(-num_rows % _ROW_MULTIPLE, _ROW_MULTIPLE - num_rows)
 
     def pad(x: Array | None) -> Array | None:
         """The rows that are added hold zeros, so they are not scored."""
@@ -30,7 +32,6 @@ def run_pass(head: Head, wanted: Wanted, operands: Operands, targets: Targets) -
             return None
         row_shape = tuple(x.shape)[len(token_shape) :]
         rows = tf.reshape(x, (num_rows, *row_shape))
-        missing_rows = -num_rows % _ROW_MULTIPLE
         return tf.pad(rows, [(0, missing_rows), *[(0, 0) for _ in row_shape]])
 
     def unpad(rows: Array | None) -> Array | None:

@@ -1,0 +1,43 @@
+"""Check `LazyLogits` on a GPU against float64, and time it beside the peers that are installed.
+
+    python benchmarks/gpu.py
+
+It runs torch and then JAX, each if it is installed, and takes about five minutes. It exits with an
+error if a check fails. The peers are compiled `cross_entropy`, Liger, Cut Cross-Entropy and optax.
+"""
+
+import argparse
+import importlib.util
+import os
+import pathlib
+import subprocess
+import sys
+
+BENCHMARKS = pathlib.Path(__file__).resolve().parent
+BACKENDS = ["torch", "jax"]
+
+
+def run_backend(backend: str) -> bool:
+    """Keras has one backend in a process, so each gets its own. Return whether it succeeded."""
+    environment = {**os.environ, "KERAS_BACKEND": backend}
+    folders = [str(BENCHMARKS.parent), *environment.get("PYTHONPATH", "").split(os.pathsep)]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    process = subprocess.run([sys.executable, BENCHMARKS / "gpu_worker.py"], env=environment)
+    return process.returncode == 0
+
+
+def main() -> None:
+    installed = [name for name in BACKENDS if importlib.util.find_spec(name)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=installed)
+    backends = parser.parse_args().backends
+    if not backends:
+        sys.exit("Install torch or JAX, with support for your GPU.")
+
+    failed = [backend for backend in backends if not run_backend(backend)]
+    if failed:
+        sys.exit(f"Failed on {' and '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()
