@@ -75,10 +75,9 @@ def run_race(case: Race) -> None:
         print("  With both gradients" if with_gradients else "  The loss alone")
         for name, step in steps.items():
             mib = side.peak_bytes(step) / MIB
-            loss = float(step()[0])
-            print(
-                f"    {name:24} {times[name]:7.1f} ms {mib:7.0f} MiB   loss {loss:.4f}", flush=True
-            )
+            loss, *_ = step()
+            figures = f"{times[name]:7.1f} ms {mib:7.0f} MiB   loss {float(loss):.4f}"
+            print(f"    {name:24} {figures}", flush=True)
 
 
 def main() -> None:

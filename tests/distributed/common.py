@@ -56,8 +56,8 @@ class Outcome(NamedTuple):
     weights: list
 
 
-def always_tiled():
-    """Return a context in which `FusedHead` works in tiles, even on input as small as ours."""
+def always_in_blocks():
+    """Return a context in which `FusedHead` works in blocks, even on input as small as ours."""
     return routing.using(first="blocks")
 
 
@@ -134,7 +134,7 @@ def fit_model_with_a_head(data, *, fused):
         weighted_metrics=["accuracy"],
     )
 
-    with always_tiled():
+    with always_in_blocks():
         history = model.fit(**data, shuffle=False, verbose=0)
     return Outcome(logs=history.history, weights=[array(weight) for weight in model.weights])
 

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support import oracle
 from support.helpers import assert_close, batch
 
-from keras_perplexity import LazyLogits, Perplexity, TokenCrossentropy
+from keras_perplexity import Perplexity, TokenCrossentropy
 
 DEVICE_COUNT = 4
 MESH_SHAPE = (2, 2)
@@ -25,8 +25,6 @@ MESH_AXES = ("batch", "model")
 GRADIENT_RTOL = 2e-5
 # A buffer may be a little larger than one device's share of the logits, but not hold two shares.
 MAX_SHARES_OF_LOGITS = 1.01
-# A device's shard is at most half of the output layer's weight. A gathered weight is all of it.
-MAX_FRACTION_OF_WEIGHT = 0.6
 
 DEVICES = keras.distribution.list_devices("cpu")
 assert len(DEVICES) == DEVICE_COUNT
@@ -130,44 +128,6 @@ def check_eager_updates_may_mix_sharded_and_host_arrays(mesh, layout):
     assert_close(result, EXACT_PERPLEXITY)
 
 
-def check_lazy_logits_gather_neither_the_weight_nor_the_hidden_states():
-    # No other axis has this size, so it picks out the hidden states and the weight in a program.
-    hidden_size = 40
-    labels_shape = (8, 1024)
-    labels, _ = batch(shape=labels_shape, vocabulary=LARGE_VOCAB_SIZE)
-    _, hidden = batch(shape=labels_shape, vocabulary=hidden_size)
-    _, weight = batch(shape=(hidden_size,), vocabulary=LARGE_VOCAB_SIZE)
-    weight = weight / 10
-    exact_loss = exact_summed_loss(labels, hidden, weight)
-
-    sharded_labels = shard(labels, AUTO_MESH, "batch")
-    sharded_hidden = shard(hidden, AUTO_MESH, "batch")
-    weight_by_vocabulary = shard(weight, AUTO_MESH, None, "model")
-    weight_by_both_axes = shard(weight.T, AUTO_MESH, "model", "batch")
-    cases = [
-        LazyLogits(sharded_hidden, weight_by_vocabulary),
-        LazyLogits(sharded_hidden, weight_by_both_axes, transposed=True),
-    ]
-    step = jax.jit(jax.value_and_grad(summed_loss, argnums=1))
-
-    for logits in cases:
-        program = step.lower(sharded_labels, logits).compile()
-        loss, _ = program(sharded_labels, logits)
-
-        shapes = [shape for shape in float32_shapes(program) if hidden_size in shape]
-        largest_buffer = max(math.prod(shape) for shape in shapes)
-        assert largest_buffer < MAX_FRACTION_OF_WEIGHT * weight.size, shapes
-        assert_close(loss, exact_loss)
-
-
-def exact_summed_loss(labels, hidden, weight):
-    """Build the logits one sequence at a time, as all of them would take much memory."""
-    total = 0.0
-    for sequence_labels, sequence_hidden in zip(labels, hidden, strict=True):
-        total += oracle.nll(sequence_labels, sequence_hidden @ weight).sum()
-    return total
-
-
 def check_eager_calls_work_while_an_explicit_mesh_is_set():
     sharded_labels, sharded_logits = shard_batch(EXPLICIT_MESH, BY_POSITION_AND_VOCABULARY)
 
@@ -187,7 +147,6 @@ def main():
         for layout in (BY_SEQUENCE, BY_SEQUENCE_AND_VOCABULARY, BY_POSITION_AND_VOCABULARY):
             check_a_compiled_step_is_right_without_gathering_the_logits(mesh, layout)
             check_eager_updates_may_mix_sharded_and_host_arrays(mesh, layout)
-    check_lazy_logits_gather_neither_the_weight_nor_the_hidden_states()
     check_eager_calls_work_while_an_explicit_mesh_is_set()
     print("passed")
 

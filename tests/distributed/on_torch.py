@@ -7,6 +7,8 @@ import gc
 import pathlib
 
 import keras
+import numpy as np
+import torch
 import torch.distributed as dist
 from common import (
     ALL_SEQUENCES,
@@ -16,16 +18,24 @@ from common import (
     LABELS,
     LOGITS,
     SAMPLE_WEIGHTS,
+    always_in_blocks,
     build_table_model,
     check_evaluate_and_fit,
     exact_perplexity,
     masked_perplexity,
 )
+from fused.common import head_inputs
+from fused.exact import exact_outputs
 from support.helpers import assert_close
+from torch.distributed.fsdp import fully_shard
+
+from keras_perplexity import LazyLogits, TokenCrossentropy
 
 GLOBAL_PERPLEXITY = exact_perplexity(ALL_SEQUENCES)
 # A rank's own figure must be this far from the global one, or a missing merge could go unnoticed.
 MIN_RELATIVE_DIFFERENCE = 1e-3
+# The entries of a mean loss's gradient are float32 sums of terms near 0.1, which cancel.
+GRADIENT_ATOL = 1e-6
 
 KERAS_VERSION = tuple(int(part) for part in keras.__version__.split(".")[:2])
 KERAS_DISTRIBUTES_ON_TORCH = KERAS_VERSION >= (3, 16)
@@ -89,6 +99,26 @@ def check_data_parallel_gives_the_results_of_one_device():
         check_evaluate_and_fit(build_table_model(), data={"x": OwnShards()})
 
 
+def check_the_gradient_of_a_sharded_head(*, ranks_have_other_data):
+    """FSDP gives each rank other data, and tensor parallelism the same."""
+    inputs = head_inputs(token_shape=(dist.get_world_size(), 5), vocab_size=64)
+    head = torch.nn.Linear(*inputs.kernel.shape)
+    head.weight.data = torch.tensor(inputs.kernel.T.copy())
+    head.bias.data = torch.tensor(inputs.bias)
+    fully_shard(head)
+    sequences = dist.get_rank() if ranks_have_other_data else slice(None)
+    logits = LazyLogits(inputs.hidden[sequences], head.weight, head.bias, transposed=True)
+
+    with always_in_blocks():
+        TokenCrossentropy()(inputs.labels[sequences], logits).backward()
+
+    parameters = {"hidden": inputs.hidden, "kernel": inputs.kernel, "bias": inputs.bias}
+    mean_weights = np.full(inputs.labels.shape, 1 / inputs.labels.size)
+    exact = exact_outputs(parameters, inputs.labels, mean_weights).gradients
+    assert_close(head.weight.grad.full_tensor(), exact["kernel"].T, atol=GRADIENT_ATOL)
+    assert_close(head.bias.grad.full_tensor(), exact["bias"], atol=GRADIENT_ATOL)
+
+
 def shut_down_process_group():
     """End gloo's threads now, and prove that they are gone.
 
@@ -110,6 +140,8 @@ def main():
     check_the_metric_of_a_model_gives_the_global_figure_after_evaluate()
     if KERAS_DISTRIBUTES_ON_TORCH:
         check_data_parallel_gives_the_results_of_one_device()
+    check_the_gradient_of_a_sharded_head(ranks_have_other_data=True)
+    check_the_gradient_of_a_sharded_head(ranks_have_other_data=False)
     shut_down_process_group()
     print("passed")
 

@@ -56,6 +56,13 @@ def test_data_and_model_parallelism_give_the_results_of_one_device():
     assert "passed" in output
 
 
+@only("jax")
+def test_lazy_logits_are_right_and_cheap_on_any_sharding():
+    output = python(SCRIPTS / "on_jax_lazy_logits.py", JAX_NUM_CPU_DEVICES="4")
+
+    assert "passed" in output
+
+
 @only("torch")
 def test_two_ranks_give_the_results_of_one_process():
     output = torchrun(SCRIPTS / "on_torch.py", ranks=2)

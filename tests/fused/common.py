@@ -10,7 +10,7 @@ from keras_perplexity._kernels.routing import using
 def taking_route(name, mode="eager"):
     """Return a context in which the route `name` is taken, however small the input is."""
     if name == "blocks" and mode == "compile":
-        # torch.compile cannot trace the tiles, so it calls them through an operator.
+        # torch.compile cannot trace the blocks, so it calls them through an operator.
         name = "blocks_operator"
     return using(first=name)
 
@@ -26,7 +26,7 @@ class HeadInputs:
 
 
 def head_inputs(token_shape=(3, 5), vocab_size=2100, hidden_size=6, seed=0):
-    """Return random inputs. The default vocabulary spans more than one tile on a CPU."""
+    """Return random inputs."""
     rng = np.random.default_rng(seed)
     return HeadInputs(
         hidden=rng.standard_normal((*token_shape, hidden_size), dtype="float32"),

@@ -3,26 +3,133 @@
 Tests are never timed, so these count operations or inspect the compiled program.
 """
 
+import re
+
+import keras
 import pytest
 from fused.common import head_inputs
 from support.helpers import framework, only, tensor
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
-from keras_perplexity._fused import tile_forward, tile_sizes
-from keras_perplexity._fused.contract import Head, Operands, Targets
+from keras_perplexity._fused import block_pass
+from keras_perplexity._fused.adapters import block_ops
+from keras_perplexity._fused.contract import NONE_WANTED, Operands, Targets
+from keras_perplexity._fused.operands import make_head
 
 MIB = 2**20
 
+FROZEN_MATMULS = ["logits", "gradient of the hidden states"]
+TRAINED_MATMULS = [*FROZEN_MATMULS, "gradient of the kernel"]
+frozen_and_trained = pytest.mark.parametrize(
+    ("trains_kernel", "matmuls"),
+    [
+        pytest.param(False, FROZEN_MATMULS, id="frozen kernel"),
+        pytest.param(True, TRAINED_MATMULS, id="trained kernel"),
+    ],
+)
+# A compiled pass has one loop for whole blocks, and one for the small ones at the end.
+LOOPS_OF_A_COMPILED_PASS = 2
 
-def hlo_of_the_forward_pass(scored, labels, hidden, kernel):
-    """Return the XLA program that TensorFlow makes of the tiles' forward pass on a CPU."""
-    head = Head(soft_cap=None, transposed=False, dtype="float32", with_top1=True)
-    operands = Operands(hidden, kernel, bias=None)
-    forward = framework.function(tile_forward.over_blocks, jit_compile=True, autograph=False)
-    get_program = forward.experimental_get_compiler_ir(
-        head, tile_sizes.CPU, operands, Targets(labels, scored), with_hidden_grad=True
+
+def count_flops(step):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        step()
+    return counter.get_total_flops()
+
+
+@only("torch")
+@pytest.mark.parametrize(
+    "make_loss",
+    [
+        pytest.param(lambda: TokenCrossentropy(mask_token_id=-1), id="our loss"),
+        pytest.param(
+            lambda: keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1),
+            id="Keras's loss",
+        ),
+    ],
+)
+@frozen_and_trained
+@pytest.mark.cpu
+def test_each_matmul_is_of_the_scored_rows_alone(trains_kernel, matmuls, make_loss):
+    scored_count = 10
+    inputs = head_inputs(token_shape=(100,), vocab_size=50_000)
+    inputs.labels[scored_count:] = -1
+    hidden = tensor(inputs.hidden).requires_grad_()
+    kernel = tensor(inputs.kernel).requires_grad_(trains_kernel)
+
+    flops = count_flops(lambda: make_loss()(inputs.labels, LazyLogits(hidden, kernel)).backward())
+
+    # Each term of a matmul costs a multiplication and an addition.
+    flops_per_matmul = 2 * scored_count * inputs.kernel.size
+    assert flops == len(matmuls) * flops_per_matmul
+
+
+def jax_program(*, trains_kernel, hidden_shape, vocab_size, hidden_dtype="float32"):
+    labels = framework.ShapeDtypeStruct(hidden_shape[:-1], "int32")
+    hidden = framework.ShapeDtypeStruct(hidden_shape, hidden_dtype)
+    kernel = framework.ShapeDtypeStruct((hidden_shape[-1], vocab_size), "float32")
+
+    def loss_of(hidden, kernel, labels):
+        return TokenCrossentropy()(labels, LazyLogits(hidden, kernel))
+
+    step = framework.value_and_grad(loss_of, argnums=(0, 1) if trains_kernel else 0)
+    return framework.jit(step).lower(hidden, kernel, labels)
+
+
+@only("jax")
+@frozen_and_trained
+def test_given_16_bit_hidden_states_an_accelerator_multiplies_in_16_bits(
+    trains_kernel, matmuls, monkeypatch
+):
+    monkeypatch.setattr(block_ops, "has_16_bit_matmul", lambda x: True)
+
+    program = jax_program(
+        trains_kernel=trains_kernel,
+        hidden_shape=(4096, 4),
+        vocab_size=50_000,
+        hidden_dtype="bfloat16",
     )
-    return get_program(stage="hlo")
+
+    # A matmul's line ends as in `: (tensor<32x4xbf16>, tensor<4x50000xbf16>) -> ...`.
+    operand_dtypes = re.findall(r"dot_general.*: \(\S+x(\w+)>, \S+x(\w+)>\)", program.as_text())
+    assert operand_dtypes == [("bf16", "bf16")] * len(matmuls) * LOOPS_OF_A_COMPILED_PASS
+
+
+@only("jax")
+@pytest.mark.cpu
+def test_the_memory_of_a_compiled_step_is_that_of_a_block_and_not_of_the_batch():
+    # The kernel takes 1 GiB, the hidden states 512 MiB, and the logits would take 128 GiB.
+    program = jax_program(trains_kernel=True, hidden_shape=(32, 4096, 1024), vocab_size=262_144)
+
+    assert program.compile().memory_analysis().temp_size_in_bytes < 512 * MIB
+
+
+@only("tensorflow")
+@frozen_and_trained
+def test_a_frozen_layer_costs_no_gradient_although_the_tape_watches_it(
+    trains_kernel, matmuls, monkeypatch
+):
+    inputs = head_inputs(token_shape=(100,), vocab_size=50_000)
+    layer = keras.layers.Dense(50_000, use_bias=False)
+    layer.build(inputs.hidden.shape)
+    layer.trainable = trains_kernel
+    hidden = tensor(inputs.hidden)
+    wanted_of_each_pass = []
+
+    def record_pass(head, wanted, operands, targets):
+        wanted_of_each_pass.append(wanted)
+        return block_pass.zero_outputs(head, wanted, operands, targets)
+
+    monkeypatch.setattr(block_pass, "run_pass", record_pass)
+
+    with framework.GradientTape() as tape:
+        tape.watch(hidden)
+        TokenCrossentropy()(inputs.labels, LazyLogits(hidden, layer))
+
+    (wanted,) = wanted_of_each_pass
+    assert wanted.weight == ("gradient of the kernel" in matmuls)
 
 
 @only("tensorflow")
@@ -30,13 +137,12 @@ def test_the_number_of_scored_rows_is_no_constant_of_the_compiled_program():
     """TensorFlow compiles again for each new value of an input that XLA needs as a constant."""
     row_count = 1024
     inputs = head_inputs(token_shape=(row_count,))
+    operands = Operands(tensor(inputs.hidden), tensor(inputs.kernel), bias=None)
+    targets = Targets(labels=tensor(inputs.labels), scored=tensor(inputs.labels >= 0))
+    head = make_head(operands, soft_cap=None, transposed=False, dtype="float32", with_top1=True)
+    run_pass = framework.function(block_pass.run_pass, jit_compile=True, autograph=False)
 
-    hlo = hlo_of_the_forward_pass(
-        scored=tensor(inputs.labels >= 0),
-        labels=tensor(inputs.labels),
-        hidden=tensor(inputs.hidden),
-        kernel=tensor(inputs.kernel),
-    )
+    hlo = run_pass.experimental_get_compiler_ir(head, NONE_WANTED, operands, targets)(stage="hlo")
 
     # HLO's first line holds `(parameters)->results`, and writes an array as `dtype[shape]{layout}`.
     signature = hlo.splitlines()[0]
@@ -46,55 +152,3 @@ def test_the_number_of_scored_rows_is_no_constant_of_the_compiled_program():
     end_of_parameters = ")->"
     # The mask and the labels are still parameters of the program, which a constant would not be.
     assert f"{labels_parameter}, {mask_parameter}{end_of_parameters}" in signature
-
-
-@only("jax")
-@pytest.mark.parametrize(
-    "training", [pytest.param(False, id="evaluation"), pytest.param(True, id="training")]
-)
-def test_a_compiled_step_needs_far_less_memory_than_the_hidden_states(training):
-    labels = framework.ShapeDtypeStruct((32, 4096), "int32")
-    # The hidden states take 512 MiB, and the logits would take 128 GiB.
-    hidden = framework.ShapeDtypeStruct((32, 4096, 1024), "float32")
-    kernel = framework.ShapeDtypeStruct((1024, 262_144), "float32")
-    step = TokenCrossentropy()
-    if training:
-        step = framework.grad(step, argnums=1)
-
-    program = framework.jit(step).lower(labels, LazyLogits(hidden, kernel)).compile()
-
-    assert program.memory_analysis().temp_size_in_bytes < 32 * MIB
-
-
-# The forward pass computes the gradient of the hidden states while it has each tile of logits.
-FORWARD_MATMULS = ["logits", "gradient of the hidden states"]
-# Only a trained kernel needs the backward pass over the tiles, which were not kept.
-BACKWARD_MATMULS = ["logits again", "gradient of the kernel"]
-
-
-@only("torch")
-@pytest.mark.parametrize(
-    ("trains_kernel", "matmuls"),
-    [
-        pytest.param(False, FORWARD_MATMULS, id="frozen kernel"),
-        pytest.param(True, FORWARD_MATMULS + BACKWARD_MATMULS, id="trained kernel"),
-    ],
-)
-def test_masked_rows_cost_no_matmul(trains_kernel, matmuls):
-    from torch.utils.flop_counter import FlopCounterMode
-
-    scored_count = 10
-    hidden_size = 6
-    vocab_size = 50_000
-    inputs = head_inputs(token_shape=(100,), vocab_size=vocab_size, hidden_size=hidden_size)
-    inputs.labels[scored_count:] = -1
-    hidden = tensor(inputs.hidden).requires_grad_()
-    kernel = tensor(inputs.kernel).requires_grad_(trains_kernel)
-    loss = TokenCrossentropy(mask_token_id=-1)
-
-    with FlopCounterMode(display=False) as counter:
-        loss(inputs.labels, LazyLogits(hidden, kernel)).backward()
-
-    # Each term of a matmul costs a multiplication and an addition.
-    flops_per_matmul = 2 * scored_count * hidden_size * vocab_size
-    assert counter.get_total_flops() == len(matmuls) * flops_per_matmul

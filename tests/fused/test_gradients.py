@@ -1,20 +1,23 @@
 """The loss of `LazyLogits` and its gradients, against float64.
 
-Small logits are built and then scored like any others. Large ones are worked through in tiles,
-which have a backward pass of their own.
+Small logits are built and then scored like any others. Large ones are worked through in
+blocks of rows, which compute their own gradients.
 """
 
+import functools
 import unittest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import pytest
 from fused.common import exact_logits, head_inputs, taking_route
+from fused.exact import Outputs, exact_outputs
 from support import oracle
 from support.helpers import (
     BACKEND,
     COMPILED,
+    FLOAT32_RTOL,
     array,
     assert_close,
     framework,
@@ -26,6 +29,7 @@ from support.helpers import (
 )
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
+from keras_perplexity._fused.adapters import block_ops
 
 MASK_ID = -100
 
@@ -39,12 +43,6 @@ SUMMED_LOSS_ATOL = 1e-5
 MEAN_LOSS_ATOL = 1e-6
 # A tiny loss is `exp` of logits near -40, whose float32 rounding becomes its relative error.
 TINY_LOSS_RTOL = 1e-4
-
-
-class Outputs(NamedTuple):
-    loss: Any
-    # The gradients have the names of the parameters. The NumPy backend computes none.
-    gradients: dict[str, Any] | None
 
 
 def run_by_name(mode, step, parameters, data):
@@ -110,31 +108,6 @@ def differentiate(mode, loss_of, parameters, **data):
     return Outputs(loss_of(parameters, **data), gradients=None)
 
 
-def exact_outputs(parameters, labels, token_weights, *, soft_cap=None, transposed=False):
-    """Return the weighted sum of the losses and its gradients, by the chain rule in float64."""
-    scored = token_weights != 0
-    hidden = np.where(scored[..., None], parameters["hidden"].astype("float64"), 0)
-    kernel = parameters["kernel"].astype("float64")
-    if transposed:
-        kernel = kernel.T
-    logits = exact_logits(hidden, kernel, parameters.get("bias"), soft_cap)
-    losses = oracle.nll(labels, logits, scored=scored)
-
-    logits_grad = oracle.gradient(labels, logits, token_weights)
-    if soft_cap is not None:
-        logits_grad *= 1 - (logits / soft_cap) ** 2
-    hidden_rows = hidden.reshape(labels.size, -1)
-    logits_grad_rows = logits_grad.reshape(labels.size, -1)
-    kernel_grad = hidden_rows.T @ logits_grad_rows
-    if transposed:
-        kernel_grad = kernel_grad.T
-
-    gradients = {"hidden": logits_grad @ kernel.T, "kernel": kernel_grad}
-    if "bias" in parameters:
-        gradients["bias"] = logits_grad_rows.sum(axis=0)
-    return Outputs(loss=(token_weights * losses).sum(), gradients=gradients)
-
-
 def assert_gradients_match(actual, expected, dtype):
     for name, expected_gradient in expected.gradients.items():
         gradient = actual.gradients[name]
@@ -156,17 +129,26 @@ class HeadCase(NamedTuple):
     route: str
     token_shape: tuple[int, int]
     vocab_size: int
+    hidden_size: int = 6
     soft_cap: float | None = None
     transposed: bool = False
     has_bias: bool = True
     dtype: str = "float32"
+    is_summed: bool = True
+    """Whether the loss adds up the tokens itself, and so knows their weights in advance."""
 
 
 HEAD_CASES = {
     "built logits": HeadCase(
         route="built_logits", token_shape=(3, 5), vocab_size=11, soft_cap=3.0, transposed=True
     ),
-    "whole and partial tiles": HeadCase(route="blocks", token_shape=(3, 500), vocab_size=4099),
+    "whole and partial blocks": HeadCase(route="blocks", token_shape=(3, 50), vocab_size=4099),
+    "losses used one by one": HeadCase(
+        route="blocks", token_shape=(3, 50), vocab_size=99, soft_cap=4.0, is_summed=False
+    ),
+    "more hidden units than rows": HeadCase(
+        route="blocks", token_shape=(2, 4), vocab_size=99, hidden_size=19, soft_cap=9.0
+    ),
     "capped and tied in bfloat16": HeadCase(
         route="blocks",
         token_shape=(2, 9),
@@ -188,7 +170,7 @@ class WeightedBatch(NamedTuple):
 
 def awkward_batch(case):
     """Return a batch with masked labels, uneven weights, and NaN in each row that is not scored."""
-    inputs = head_inputs(case.token_shape, case.vocab_size)
+    inputs = head_inputs(case.token_shape, case.vocab_size, case.hidden_size)
     labels = inputs.labels
     # The labels are random, so this draws weights from 0, 1/3, ..., 2. About one in seven is 0.
     sample_weight = (labels % 7).astype("float32") / 3
@@ -231,10 +213,10 @@ def head_run(request, mode):
     case = HEAD_CASES[request.param]
     batch = awkward_batch(case)
     head_options = {"soft_cap": case.soft_cap, "transposed": case.transposed}
-    loss = TokenCrossentropy(mask_token_id=MASK_ID, reduction="sum")
+    loss = TokenCrossentropy(mask_token_id=MASK_ID, reduction="sum" if case.is_summed else None)
 
     def loss_of(parameters, labels, sample_weight):
-        return loss(labels, LazyLogits(**parameters, **head_options), sample_weight)
+        return keras.ops.sum(loss(labels, LazyLogits(**parameters, **head_options), sample_weight))
 
     # The fixture `routes` lasts for only one test, so this one captures the log itself.
     capturing_routes = unittest.TestCase().assertLogs("keras_perplexity", level="DEBUG")
@@ -272,7 +254,7 @@ def test_an_unscored_row_has_a_gradient_of_exactly_zero(head_run):
     assert (hidden_grad[is_unscored] == 0).all()
 
 
-def differentiate_through_tiles(loss, parameters, labels):
+def differentiate_through_blocks(loss, parameters, labels):
     def loss_of(parameters, labels):
         return loss(labels, LazyLogits(**parameters))
 
@@ -280,21 +262,22 @@ def differentiate_through_tiles(loss, parameters, labels):
         return differentiate("eager", loss_of, parameters, labels=labels)
 
 
-# A compiled loop takes the scored rows in large blocks, and the remainder in small ones.
-LARGE_BLOCK = 32
+# A compiled loop takes the scored rows in whole blocks, and the remainder in small ones. These are
+# the sizes on a CPU, for a hidden size as small as that of the tests.
+WHOLE_BLOCK = 32
 SMALL_BLOCK = 8
-# A remainder of at least this many rows is filled up to a large block instead.
-NEARLY_LARGE_BLOCK = LARGE_BLOCK * 3 // 4
+# A remainder of at least this many rows is filled up to a whole block instead.
+NEARLY_WHOLE_BLOCK = WHOLE_BLOCK - SMALL_BLOCK + 1
 # The batch ends partway through a block of either size.
-ROW_COUNT = 2 * LARGE_BLOCK - SMALL_BLOCK - 19
+ROW_COUNT = 2 * WHOLE_BLOCK - 3
 SCORED_COUNTS = {
     "one row": 1,
     "a full small block": SMALL_BLOCK,
     "a small block and one row": SMALL_BLOCK + 1,
-    "the most rows for small blocks alone": NEARLY_LARGE_BLOCK - 1,
-    "the fewest rows for a large block": NEARLY_LARGE_BLOCK,
-    "a large block and one row": LARGE_BLOCK + 1,
-    "the fewest rows for two large blocks": LARGE_BLOCK + NEARLY_LARGE_BLOCK,
+    "the most rows for small blocks alone": NEARLY_WHOLE_BLOCK - 1,
+    "the fewest rows for a whole block": NEARLY_WHOLE_BLOCK,
+    "a whole block and one row": WHOLE_BLOCK + 1,
+    "the fewest rows for two whole blocks": WHOLE_BLOCK + NEARLY_WHOLE_BLOCK,
     "every row but the first": ROW_COUNT - 1,
 }
 
@@ -312,7 +295,7 @@ def test_any_number_of_rows_may_be_scored_anywhere_in_the_batch(scored_count):
     parameters = {"hidden": inputs.hidden, "kernel": inputs.kernel}
     loss = TokenCrossentropy(mask_token_id=-1, reduction="sum")
 
-    actual = differentiate_through_tiles(loss, parameters, inputs.labels)
+    actual = differentiate_through_blocks(loss, parameters, inputs.labels)
 
     expected = exact_outputs(parameters, inputs.labels, token_weights=scored.astype("float64"))
     assert_close(actual.loss, expected.loss)
@@ -326,7 +309,7 @@ def test_a_batch_with_nothing_scored_has_a_loss_and_gradients_of_zero():
     padding = np.zeros_like(inputs.labels)
     loss = TokenCrossentropy(mask_token_id=0)
 
-    actual = differentiate_through_tiles(loss, parameters, padding)
+    actual = differentiate_through_blocks(loss, parameters, padding)
 
     assert array(actual.loss) == 0
     for name in parameters:
@@ -342,7 +325,7 @@ def test_a_confident_prediction_keeps_its_digits():
     parameters = {"hidden": inputs.hidden, "kernel": inputs.kernel, "bias": inputs.bias}
     loss = TokenCrossentropy(reduction="sum")
 
-    actual = differentiate_through_tiles(loss, parameters, inputs.labels)
+    actual = differentiate_through_blocks(loss, parameters, inputs.labels)
 
     # Where the other tokens are this unlikely, both `-log(p)` and `1 - p` equal their odds.
     logits = exact_logits(inputs.hidden, inputs.kernel, inputs.bias)
@@ -352,6 +335,41 @@ def test_a_confident_prediction_keeps_its_digits():
     assert odds_of_other_tokens < 1e-6
     assert_close(actual.loss, odds_of_other_tokens, rtol=TINY_LOSS_RTOL)
     assert_close(bias_grad[label], -odds_of_other_tokens, rtol=TINY_LOSS_RTOL)
+
+
+@trains
+@pytest.mark.parametrize("weight", [1e-30, 1e30])
+def test_the_gradients_are_right_for_sample_weights_of_any_size(weight):
+    inputs = head_inputs()
+    parameters = {"hidden": inputs.hidden, "kernel": inputs.kernel}
+    token_weights = np.full(inputs.labels.shape, weight, "float32")
+    loss = functools.partial(TokenCrossentropy(reduction="sum"), sample_weight=token_weights)
+
+    actual = differentiate_through_blocks(loss, parameters, inputs.labels)
+
+    expected = exact_outputs(parameters, inputs.labels, token_weights)
+    assert_gradients_match(actual, expected, dtype="float32")
+
+
+@only("jax", "tensorflow")
+@pytest.mark.parametrize(("dtype", "max_error"), [("float16", 2e-3), ("bfloat16", 2e-2)])
+def test_an_accelerators_16_bit_matmuls_keep_the_small_terms(dtype, max_error, monkeypatch):
+    """A mean's gradient by a logit is near 2e-7 here, of which float16 would keep two bits."""
+    monkeypatch.setattr(block_ops, "has_16_bit_matmul", lambda x: True)
+    num_tokens = 500
+    inputs = head_inputs(token_shape=(num_tokens,), vocab_size=10_000)
+    inputs.labels[:] = 0
+    # As under mixed precision, the kernel is float32.
+    parameters = {"hidden": inputs.hidden.astype(dtype), "kernel": inputs.kernel / 10}
+
+    actual = differentiate_through_blocks(TokenCrossentropy(), parameters, inputs.labels)
+
+    token_weights = np.full(num_tokens, 1 / num_tokens)
+    expected = exact_outputs(parameters, inputs.labels, token_weights)
+    of_other_classes = array(actual.gradients["kernel"])[:, 1:]
+    exact = expected.gradients["kernel"][:, 1:]
+    error = np.linalg.norm(of_other_classes - exact) / np.linalg.norm(exact)
+    assert FLOAT32_RTOL < error < max_error
 
 
 def loss_of_hidden_states(inputs, loss):
