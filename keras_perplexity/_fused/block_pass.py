@@ -34,38 +34,8 @@ def run_pass(
     shard: VocabShard = WHOLE_VOCABULARY,
 ) -> PassOutputs:
     """`targets.sum_weights` must be given if any gradient is wanted."""
-    token_shape = backend.shape(targets.labels)
-    num_rows = math.prod(token_shape)
-    hidden = xp.reshape(operands.hidden, (num_rows, operands.hidden.shape[-1]))
-    targets = Targets(*(None if x is None else xp.reshape(x, (num_rows,)) for x in targets))
-
-    outputs = _over_blocks(head, wanted, operands._replace(hidden=hidden), targets, shard)
-
-    def in_token_shape(rows: Array | None) -> Array | None:
-        return None if rows is None else xp.reshape(rows, (*token_shape, *rows.shape[1:]))
-
-    grads = outputs.grads._replace(hidden=in_token_shape(outputs.grads.hidden))
-    return PassOutputs(in_token_shape(outputs.losses), in_token_shape(outputs.is_top1), grads)
-
-
-def zero_outputs(head: Head, wanted: Wanted, operands: Operands, targets: Targets) -> PassOutputs:
-    """Return what a pass gives if no row is scored."""
-
-    def zeros_like(x: Array, is_wanted: bool) -> Array | None:
-        if not is_wanted:
-            return None
-        return block_ops.zeros(backend.shape(x), head.dtype, like=operands.hidden)
-
-    return PassOutputs(
-        losses=zeros_like(targets.labels, is_wanted=True),
-        is_top1=zeros_like(targets.labels, is_wanted=head.with_top1),
-        grads=Operands(*map(zeros_like, operands, wanted)),
-    )
-
-
-def _over_blocks(
-    head: Head, wanted: Wanted, operands: Operands, targets: Targets, shard: VocabShard
-) -> PassOutputs:
+    # A slice such as `hidden[:, :-1]` would otherwise be copied for each block, to flatten it.
+    operands = operands._replace(hidden=block_ops.contiguous(operands.hidden))
     weight = backend.cast(operands.weight, head.matmul_dtype)
     bias = None if operands.bias is None else backend.cast(operands.bias, head.dtype)
     scored_rows = ScoredRows(targets.scored)
@@ -85,6 +55,21 @@ def _over_blocks(
         return PassOutputs(losses, is_top1, grads)
 
     return scored_rows.fold(block_size, add_block, zero_outputs(head, wanted, operands, targets))
+
+
+def zero_outputs(head: Head, wanted: Wanted, operands: Operands, targets: Targets) -> PassOutputs:
+    """Return what a pass gives if no row is scored."""
+
+    def zeros_like(x: Array, is_wanted: bool) -> Array | None:
+        if not is_wanted:
+            return None
+        return block_ops.zeros(backend.shape(x), head.dtype, like=operands.hidden)
+
+    return PassOutputs(
+        losses=zeros_like(targets.labels, is_wanted=True),
+        is_top1=zeros_like(targets.labels, is_wanted=head.with_top1),
+        grads=Operands(*map(zeros_like, operands, wanted)),
+    )
 
 
 def _add_grads(
@@ -118,12 +103,17 @@ def _add_weight_grad(head: Head, total: Array, hidden: Array, products_grad: Arr
     # On a CPU, XLA stores a product before it adds it. To keep that no larger than the block's
     # logits, the hidden units are taken a few at a time.
     hidden_axis = 1 - head.vocab_axis
+    num_parts = math.ceil(hidden_size / num_rows)
+    part_size = math.ceil(hidden_size / num_parts)
 
-    def add_units(total: Array, start: Array, size: int) -> Array:
-        part = block_ops.read_slice(total, hidden_axis, start, size)
-        part = add(part, block_ops.read_slice(hidden, axis=1, start=start, size=size))
+    def add_part(index: Array, total: Array) -> Array:
+        # The last part starts early so as to have the same size, and zeroes the units done before.
+        first_new_unit = index * part_size
+        start = xp.clip(first_new_unit, 0, hidden_size - part_size)
+        is_new = start + backend.arange(part_size, like=hidden) >= first_new_unit
+        units = block_ops.read_slice(hidden, axis=1, start=start, size=part_size)
+        part = block_ops.read_slice(total, hidden_axis, start, part_size)
+        part = add(part, xp.where(is_new[None], units, 0))
         return block_ops.write_slice(total, hidden_axis, start, part)
 
-    num_parts, rest = divmod(hidden_size, num_rows)
-    total = block_ops.loop(num_parts, lambda i, x: add_units(x, i * num_rows, num_rows), total)
-    return add_units(total, hidden_size - rest, rest) if rest else total
+    return block_ops.loop(num_parts, add_part, total)

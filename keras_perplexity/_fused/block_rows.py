@@ -1,7 +1,4 @@
-"""Cuts the scored rows into blocks, wherever they lie in the batch.
-
-Arrays here have one axis of rows in front, for all the tokens of the batch.
-"""
+"""Cuts the scored rows into blocks, wherever they lie in the batch."""
 
 import math
 from collections.abc import Callable
@@ -18,18 +15,29 @@ _TAIL_BLOCKS_PER_BLOCK = 4
 
 
 class Block(NamedTuple):
-    """Some rows. If the scored ones do not fill it, the others count as zeros."""
+    """Some rows. If the scored ones do not fill it, the others count as zeros.
+
+    Its methods take arrays that have the tokens' axes in front.
+    """
 
     positions: Array
+    """Where each row lies among the flattened tokens."""
     scored: Array
+    token_shape: tuple[Size, ...]
 
     def read(self, x: Array) -> Array:
         """Return the block's rows of `x`."""
-        return self._zero_filler(block_ops.take_rows(x, self.positions))
+        return self._zero_filler(block_ops.take_rows(self._flatten(x), self.positions))
 
     def add(self, x: Array, rows: Array) -> Array:
         """Add `rows` to those that `read` returns."""
-        return block_ops.add_rows(x, self.positions, self._zero_filler(rows))
+        added = block_ops.add_rows(self._flatten(x), self.positions, self._zero_filler(rows))
+        # If it had another shape between the blocks than at the end, XLA would copy it.
+        return xp.reshape(added, (*self.token_shape, *rows.shape[1:]))
+
+    def _flatten(self, x: Array) -> Array:
+        row_shape = tuple(x.shape)[len(self.token_shape) :]
+        return xp.reshape(x, (math.prod(self.token_shape), *row_shape))
 
     def _zero_filler(self, rows: Array) -> Array:
         is_matrix = len(rows.shape) == 2
@@ -45,10 +53,11 @@ class ScoredRows:
     """
 
     def __init__(self, scored: Array) -> None:
-        flags = backend.cast(scored, "int32")
+        self._token_shape = backend.shape(scored)
+        flags = xp.reshape(backend.cast(scored, "int32"), (-1,))
         self._scored_first = xp.argsort(-flags)
         self._count = xp.sum(flags)
-        self.max_count = scored.shape[0]
+        self.max_count = flags.shape[0]
         if backend.is_concrete(self._count):
             self.max_count = int(self._count)  # This waits for the device.
 
@@ -93,4 +102,4 @@ class ScoredRows:
         numbers = backend.arange(size, like=self._scored_first) + start
         scored = numbers < self._count
         positions = block_ops.take_rows(self._scored_first, xp.where(scored, numbers, 0))
-        return Block(positions, scored)
+        return Block(positions, scored, self._token_shape)

@@ -88,5 +88,4 @@ def test_a_block_of_logits_takes_less_than_a_gibibyte(cost):
 
 
 def test_every_matmul_can_use_the_tensor_cores(cost):
-    print(cost, cost.bytes_moved / (NUM_TOKENS * VOCAB_SIZE))
     assert cost.matmul_dtypes == {framework.bfloat16}

@@ -140,9 +140,12 @@ def test_the_number_of_scored_rows_is_no_constant_of_the_compiled_program():
     operands = Operands(tensor(inputs.hidden), tensor(inputs.kernel), bias=None)
     targets = Targets(labels=tensor(inputs.labels), scored=tensor(inputs.labels >= 0))
     head = make_head(operands, soft_cap=None, transposed=False, dtype="float32", with_top1=True)
-    run_pass = framework.function(block_pass.run_pass, jit_compile=True, autograph=False)
 
-    hlo = run_pass.experimental_get_compiler_ir(head, NONE_WANTED, operands, targets)(stage="hlo")
+    @framework.function(jit_compile=True, autograph=False)
+    def run_pass(operands, targets):
+        return block_pass.run_pass(head, NONE_WANTED, operands, targets)
+
+    hlo = run_pass.experimental_get_compiler_ir(operands, targets)(stage="hlo")
 
     # HLO's first line holds `(parameters)->results`, and writes an array as `dtype[shape]{layout}`.
     signature = hlo.splitlines()[0]

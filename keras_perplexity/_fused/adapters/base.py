@@ -88,6 +88,10 @@ class BlockOps:
         """Return zeros on the device of `like`."""
         return np.zeros(shape, dtype)
 
+    def contiguous(self, x: Array) -> Array:
+        """Return `x` in one piece of memory, so that it can be reshaped without a copy."""
+        return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x
+
     def scale(self, x: Array, factor: Array, dtype: str) -> Array:
         """Return `x * factor` as `dtype`."""
         return backend.cast(x * factor, dtype)

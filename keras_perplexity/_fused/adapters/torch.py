@@ -49,6 +49,9 @@ class TorchBlockOps(BlockOps):
     def zeros(self, shape: tuple[Size, ...], dtype: str, like: Array) -> Array:
         return like.new_zeros(shape, dtype=getattr(torch, dtype))
 
+    def contiguous(self, x: Array) -> Array:
+        return x.contiguous()
+
     def scale(self, x: Array, factor: Array, dtype: str) -> Array:
         """The weight's gradient is large, so this makes no array but the result."""
         if torch.compiler.is_compiling():
