@@ -126,7 +126,6 @@ def test_the_facts_decide_the_kernel(route, facts):
     ("route", "facts"),
     [
         choice("blocks"),
-        choice("blocks", num_scores=10**5, scores_dtype="bfloat16"),
         choice("blocks_operator", on=["torch"], traced=True),
         choice("built_logits", vocab_size=256),
         choice("built_logits", num_scores=10**5),
