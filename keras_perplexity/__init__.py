@@ -1,5 +1,6 @@
 """Perplexity for Keras 3: right in every case, and fast on TensorFlow, JAX and PyTorch."""
 
+from keras_perplexity import _import_keras  # noqa: F401  This must come first.
 from keras_perplexity.byte_lengths import token_bytes
 from keras_perplexity.corpus.evaluation import evaluate_corpus
 from keras_perplexity.corpus.report.comparison import compare

@@ -121,6 +121,22 @@ def test_an_extra_installs_its_own_backend_and_no_other(user_python, folder):
     assert output.split() == [BACKEND]
 
 
+@only("jax", "torch")
+def test_without_keras_backend_the_import_says_what_to_set(user_python, folder):
+    # Keras would otherwise read the backend from the user's own `keras.json`.
+    environment = {"KERAS_HOME": str(folder)}
+
+    done = subprocess.run(
+        [user_python, "-c", "import keras_perplexity"],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+
+    assert f"set KERAS_BACKEND={BACKEND}" in done.stderr.splitlines()[-1]
+
+
 def test_the_quickstart_lowers_the_perplexity(user_python, folder, repository):
     output = call(user_python, repository / "examples" / "quickstart.py", cwd=folder)
 
