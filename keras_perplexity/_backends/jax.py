@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from keras_perplexity._backends.base import (
     Array,
@@ -140,14 +140,16 @@ class JaxCompiler(Compiler):
         jax.tree_util.register_dataclass(kind, array_fields, static_fields)
 
 
-def _flag_sharding(tensors: list[Array]) -> SingleDeviceSharding | None:
+def _flag_sharding(tensors: list[Array]) -> Sharding | None:
     """Reading a flag from a GPU is slow, so a program on one GPU writes it to the host's memory."""
     if any(map(backend.is_tracer, tensors)):
         return None
     device, *other_devices = set().union(*(x.devices() for x in tensors))
     if device.platform != "gpu" or other_devices:
         return None
-    return SingleDeviceSharding(device, memory_kind="pinned_host")
+    if hasattr(jax.sharding, "make_single_device_sharding"):  # Newer releases deprecate the class.
+        return jax.sharding.make_single_device_sharding(device, memory_kind="pinned_host")
+    return jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
 
 
 def _explicit_mesh(tensors: list[Array]) -> jax.sharding.AbstractMesh | None:
@@ -163,7 +165,7 @@ def _explicit_mesh(tensors: list[Array]) -> jax.sharding.AbstractMesh | None:
 def _jit(
     function: Callable[..., Flagged],
     static: tuple[Any, ...],
-    flag_sharding: SingleDeviceSharding | None,
+    flag_sharding: Sharding | None,
     explicit_mesh: jax.sharding.AbstractMesh | None,
     shapes: tuple[tuple[int, ...], ...],
 ) -> Callable[..., Flagged]:

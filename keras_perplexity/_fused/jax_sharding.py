@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from keras_perplexity._backends import Array
 from keras_perplexity._fused import block_pass
@@ -173,13 +173,16 @@ def _named(mesh: Mesh, arguments: tuple[Operands, Targets]) -> Mesh:
 def _run_on_device(
     head: Head, wanted: Wanted, axes: _Axes, operands: Operands, targets: Targets
 ) -> PassOutputs:
-    outputs = block_pass.run_pass(head, wanted, operands, targets, _MeshShard(axes.vocab))
     token_axes = _joined(axes.tokens)
-    grads = Operands(
-        hidden=_add_up(outputs.grads.hidden, axes.vocab, like=operands.hidden),
-        weight=_add_up(outputs.grads.weight, token_axes, like=operands.weight),
-        bias=_add_up(outputs.grads.bias, token_axes, like=operands.bias),
-    )
+    # Under the user's `jax.set_mesh`, JAX would take this device's arrays for sharded ones.
+    no_mesh = AbstractMesh(axis_sizes=(), axis_names=())
+    with jax.sharding.use_abstract_mesh(no_mesh):
+        outputs = block_pass.run_pass(head, wanted, operands, targets, _MeshShard(axes.vocab))
+        grads = Operands(
+            hidden=_add_up(outputs.grads.hidden, axes.vocab, like=operands.hidden),
+            weight=_add_up(outputs.grads.weight, token_axes, like=operands.weight),
+            bias=_add_up(outputs.grads.bias, token_axes, like=operands.bias),
+        )
     return outputs._replace(grads=grads)
 
 

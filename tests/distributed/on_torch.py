@@ -3,8 +3,8 @@
 `test_distribution.py` starts this with torchrun, so every check runs on both ranks at once.
 """
 
-import gc
-import pathlib
+import os
+import sys
 
 import keras
 import numpy as np
@@ -119,19 +119,14 @@ def check_the_gradient_of_a_sharded_head(*, ranks_have_other_data):
     assert_close(head.bias.grad.full_tensor(), exact["bias"], atol=GRADIENT_ATOL)
 
 
-def shut_down_process_group():
-    """End gloo's threads now, and prove that they are gone.
+def exit_at_once():
+    """Skip Python's shutdown, in which a thread of gloo's that frees a tensor aborts the process.
 
-    A thread that frees its last tensor while Python shuts down is killed in C++ code, which aborts
-    the process. The threads live as long as anything refers to the group, and Keras's models do.
+    Those threads live as long as anything refers to the group, and torch's own caches do.
     """
-    keras.backend.clear_session()
-    gc.collect()
-    dist.destroy_process_group()
-
-    name_files = pathlib.Path("/proc/self/task").glob("*/comm")
-    thread_names = [path.read_text() for path in name_files]
-    assert not any("gloo" in name for name in thread_names), thread_names
+    dist.barrier()
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def main():
@@ -142,8 +137,8 @@ def main():
         check_data_parallel_gives_the_results_of_one_device()
     check_the_gradient_of_a_sharded_head(ranks_have_other_data=True)
     check_the_gradient_of_a_sharded_head(ranks_have_other_data=False)
-    shut_down_process_group()
     print("passed")
+    exit_at_once()
 
 
 if __name__ == "__main__":

@@ -39,7 +39,8 @@ class JaxBlockOps(BlockOps):
         return x.at[positions].add(rows)
 
     def loop(self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
-        return jax.lax.fori_loop(0, count, body, state)
+        # Where XLA can see that a loop runs once, it inlines the body, and then copies the state.
+        return jax.lax.fori_loop(0, jax.lax.optimization_barrier(count), body, state)
 
     def read_slice(self, x: Array, axis: int, start: Size, size: int) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, start, size, axis)
