@@ -20,8 +20,7 @@ summary = __doc__.splitlines()[0]
 parser = argparse.ArgumentParser(description=summary)
 parser.add_argument("files", nargs="+", type=pathlib.Path)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
-parser.add_argument("--context-length", type=int, default=1024)
-parser.add_argument("--stride", type=int)
+parser.add_argument("--stride", type=int, help="overlap the windows, so tokens get more context")
 parser.add_argument("--save", help="write the report to this JSON file")
 parser.add_argument("--plot", help="draw the report into this image file")
 args = parser.parse_args()
@@ -31,21 +30,7 @@ device = keras.ops.zeros(()).device
 model = AutoModelForCausalLM.from_pretrained(args.model).to(device)
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 
-# A document's first token can be scored only if something comes before it. A tokenizer that has
-# no token for the beginning of a text uses the one for its end.
-bos_token_id = tokenizer.bos_token_id
-if bos_token_id is None:
-    bos_token_id = tokenizer.eos_token_id
-
-report = evaluate_corpus(
-    model,
-    args.files,
-    context_length=args.context_length,
-    stride=args.stride,
-    from_logits=True,
-    tokenizer=tokenizer,
-    bos_token_id=bos_token_id,
-)
+report = evaluate_corpus(model, args.files, tokenizer=tokenizer, stride=args.stride)
 print(report)
 if args.save:
     report.save(args.save)

@@ -2,7 +2,7 @@
 
 from keras_perplexity.byte_lengths import token_bytes
 from keras_perplexity.corpus.evaluation import evaluate_corpus
-from keras_perplexity.corpus.report.comparison import compare
+from keras_perplexity.corpus.report.comparison import Comparison, compare
 from keras_perplexity.corpus.report.report import Report
 from keras_perplexity.functional import distribution_perplexity, perplexity, token_nll
 from keras_perplexity.fused_head import FusedHead
@@ -14,6 +14,7 @@ __version__ = "0.3.0"
 
 __all__ = [
     "BitsPerByte",
+    "Comparison",
     "FusedHead",
     "LazyLogits",
     "Perplexity",

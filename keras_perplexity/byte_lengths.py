@@ -14,12 +14,29 @@ from keras_perplexity.corpus.text.tokenizers.kinds import library_adapter_for
 def token_bytes(tokenizer: Any, vocabulary_size: int | None = None) -> np.ndarray:
     """Return how many bytes of UTF-8 text each token stands for. Special tokens get 0.
 
-    Decoding each token alone would not tell, as a token may hold part of a character.
+    This is the table that `BitsPerByte` needs. Decoding each token alone would not give it,
+    because a token may hold only part of a character.
 
     Args:
         tokenizer: A byte-level BPE or SentencePiece tokenizer, of transformers, `tokenizers`,
             `sentencepiece` or KerasHub, or KerasHub's `ByteTokenizer` with `lowercase=False`.
-        vocabulary_size: The model's number of classes, if that is more than the tokenizer's.
+        vocabulary_size: The model's number of classes, if that differs from the tokenizer's.
+            Classes that the tokenizer lacks get 0.
+
+    Returns:
+        An int32 NumPy array with one entry for each token id.
+
+    Raises:
+        ValueError: If the tokenizer is of another kind, whose tokens do not add up to the bytes
+            of the text, or if `vocabulary_size` would leave out a token that is not special.
+
+    Example:
+        >>> from tokenizers import ByteLevelBPETokenizer
+        >>> tokenizer = ByteLevelBPETokenizer()
+        >>> tokenizer.train_from_iterator(["one fish, two fish"], show_progress=False)
+        >>> lengths = token_bytes(tokenizer)
+        >>> lengths[tokenizer.encode("a fish").ids].tolist()  # The tokens are "a" and " fish".
+        [1, 5]
     """
     # A preprocessor holds its tokenizer under this name.
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)

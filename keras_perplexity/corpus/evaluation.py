@@ -15,6 +15,7 @@ from keras_perplexity.corpus.interruption import attach_partial_report
 from keras_perplexity.corpus.ledger import Ledger
 from keras_perplexity.corpus.models.adapters import adapt
 from keras_perplexity.corpus.models.adapters.base import ModelAdapter
+from keras_perplexity.corpus.models.adapters.transformers_backend import explaining_wrong_backend
 from keras_perplexity.corpus.models.language_model import LanguageModel, Model
 from keras_perplexity.corpus.models.runtimes import runtime
 from keras_perplexity.corpus.progress import ProgressBar
@@ -55,46 +56,66 @@ def evaluate_corpus(
     reference: Model | None = None,
     full_last_window: bool = False,
 ) -> Report:
-    """Score every token of every document exactly once, in sliding windows.
+    """Measure a language model's perplexity on documents of any length.
 
-    Window `k` feeds `context_length` tokens from position `k * stride`, and scores the
-    targets that no earlier window has. Documents never see each other.
+    A window slides over each document, and every token is scored exactly once. Window `k` feeds
+    `context_length` tokens from position `k * stride`, and scores the tokens that no earlier
+    window has scored. Documents never see each other.
+
+    For a transformers model, `evaluate_corpus(model, texts, tokenizer=tokenizer)` is enough, with
+    `KERAS_BACKEND=torch`. A KerasHub model needs only `evaluate_corpus(model, texts)`.
 
     Args:
         model: A causal Keras or transformers model, or any callable from a `(batch, length)`
             tensor of ids to next-token predictions of shape `(batch, length, vocabulary)`.
-        documents: An iterable, read once, of strings, paths or id sequences. A lone one of
-            those is one document.
-        context_length: The most tokens that the model is fed at once. A transformers or KerasHub
-            model needs none. It then gets its own positions, up to 2,048, and its own BOS.
-        stride: From 1 to `context_length`, which is the default and means no overlap.
+        documents: An iterable of strings, `pathlib.Path`s, id sequences, or rows with `"text"` or
+            `"input_ids"`. It is read once. A lone string, path or id sequence is one document.
+        context_length: The most tokens that the model is fed at once. By default, the positions
+            of a transformers or KerasHub model, up to 2,048, or a Keras model's fixed input
+            length. Other models need it.
+        stride: How far each window starts after the last, from 1 to `context_length`. The default
+            is `context_length`, so windows do not overlap. Less gives each token more context.
         from_logits: Whether the predictions are logits rather than probabilities. By default they
             are for a transformers or KerasHub language model, and are not for any other.
         tokenizer: A tokenizer, or any callable from a string to its ids. By default, that of
             a KerasHub model.
-        bos_token_id: Put before each document that lacks it, so that the first token is
-            scored too. Figures per word, character and byte need it. By default, the token
-            that the tokenizer puts before each text. If there is none, and neither
-            `context_length` nor `prompts` is given, texts get the tokenizer's BOS or else its EOS.
+        bos_token_id: The beginning-of-sequence token (BOS). It is put before each document that
+            lacks it, so that the first token is scored too, as figures per word, character and
+            byte require. By default, the token that the tokenizer puts before each text. If there
+            is none, and neither `context_length` nor `prompts` is given, texts get the
+            tokenizer's BOS or else its end-of-sequence token.
         repeat_bos: Whether later windows have the BOS in place of their first token.
-        head: If given, `model` returns hidden states and this maps `(rows, hidden_size)` of
-            them to predictions. It gets scored positions only, a block at a time.
-        batch_size: Windows in each call. By default, as many as hold 2,048 tokens.
+        head: The output layer, if `model` returns hidden states. It maps `(rows, hidden_size)`
+            of them to predictions, and gets only scored positions, a block at a time.
+        batch_size: The number of windows in each call. By default, as many as hold 2,048 tokens.
         verbose: `"auto"` or 1 for a progress bar, 2 for its last line, 0 for nothing.
-        prompts: One for each document, or one for all. They are fed, but not scored.
-        keep_tokens: Whether each document's figures keep `token_ids` and `token_nll`.
-        reference: A second model of the same vocabulary, to measure the divergence from.
+        prompts: What comes before the documents, as text or ids like them: one for each, or one
+            for all. The model sees a prompt, but its tokens are not scored.
+        keep_tokens: Whether each of `report.documents` keeps its `token_ids` and `token_nll`.
+        reference: A second model with the same vocabulary. The report then says how far the
+            predictions of `model` are from this one's.
         full_last_window: Whether a document's last window is extended backward to full length.
 
-    Raises:
-        ValueError: For documents, a tokenizer or a model that would give a wrong figure.
-            Whatever interrupts a run carries `partial_report`, of the documents that are done.
+    Returns:
+        A `Report`, with the perplexity and other figures of the corpus and of each document.
 
-    >>> import numpy as np
-    >>> uniform = lambda ids: np.ones((*ids.shape, 4))
-    >>> report = evaluate_corpus(uniform, [[0, 1, 2, 3], [3, 1]], context_length=2, verbose=0)
-    >>> report.tokens, round(report.perplexity, 4)
-    (4, 4.0)
+    Raises:
+        ValueError: If an argument is not valid, if there is nothing to score, or if the
+            documents, tokenizer or model would give a wrong figure, as a tokenizer that truncates
+            or a model that is not causal would. The message names the cause.
+
+        Any exception, Ctrl-C included, has the attribute `partial_report`. It is the report of
+        the documents that were done, or None.
+
+    Example:
+        This model guesses evenly among the 256 bytes.
+
+        >>> import numpy as np
+        >>> uniform = lambda ids: np.ones((*ids.shape, 256))
+        >>> options = dict(context_length=8, tokenizer=str.encode, bos_token_id=0, verbose=0)
+        >>> report = evaluate_corpus(uniform, ["one fish", "two fish"], **options)
+        >>> report.tokens, round(report.perplexity, 2), round(report.bits_per_byte, 2)
+        (16, 256.0, 8.0)
     """
     if verbose not in ("auto", 0, 1, 2):
         raise ValueError(f'`verbose` must be "auto", 0, 1 or 2. Received: verbose={verbose!r}')
@@ -117,7 +138,7 @@ def evaluate_corpus(
         if bos_token_id is None and uses_model_defaults:
             bos_token_id = _default_bos(reader, adapter)
 
-        with _inference_mode(model, head, reference):
+        with _inference_mode(model, head, reference), explaining_wrong_backend():
             scorer = _make_scorer(
                 adapter, head, reference_adapter, sizes, from_logits=bool(from_logits)
             )

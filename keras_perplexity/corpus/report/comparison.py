@@ -8,18 +8,32 @@ from keras_perplexity.corpus.report import statistics
 from keras_perplexity.corpus.report.clusters import Clusters, cluster, has_several_documents
 from keras_perplexity.corpus.report.columns import has_text, sum_by_document, window_count
 from keras_perplexity.corpus.report.figures import NATS_PER_BIT, describe_lost_text, exp
-from keras_perplexity.corpus.report.printing import ONE_TEXT_ONLY
+from keras_perplexity.corpus.report.printing import ONE_TEXT_ONLY, format_table
 from keras_perplexity.corpus.report.report import Report
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Comparison:
-    """The difference between two models on the same documents.
+    """The difference between two models on the same documents, as `compare` returns it.
+
+    Printing it shows each model's figure, then the difference, its interval and the verdict.
 
     Attributes:
-        difference: Bits per `unit` of the first, minus those of the second. It is
+        difference: Bits per `unit` of the first model, minus those of the second. It is
             negative if the first is better.
-        unit: `"token"`, or `"byte"` if the tokenizers differ.
+        unit: `"token"`, or `"byte"` if the two reports have different tokens.
+
+    Example:
+        One model guesses among 128 bytes, and the other among 256.
+
+        >>> import numpy as np
+        >>> texts = ["one fish", "two fish"]
+        >>> options = dict(context_length=8, tokenizer=str.encode, bos_token_id=0, verbose=0)
+        >>> first = evaluate_corpus(lambda ids: np.ones((*ids.shape, 128)), texts, **options)
+        >>> second = evaluate_corpus(lambda ids: np.ones((*ids.shape, 256)), texts, **options)
+        >>> comparison = compare(first, second)
+        >>> round(comparison.difference, 3), comparison.unit
+        (-1.0, 'token')
     """
 
     # Stored pickles name these fields, the private ones too.
@@ -35,50 +49,109 @@ class Comparison:
     """Whether the clusters are runs of a single document."""
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
-        """A confidence interval for `difference`, clustered as in `Report.interval`."""
+        """Return a confidence interval for `difference`.
+
+        If it excludes zero, the difference is more than the luck of which documents were chosen.
+        As in `Report.interval`, the interval of a single document speaks of that text only.
+
+        Args:
+            level: The confidence level, between 0 and 1.
+
+        Returns:
+            The low and the high end, in bits per `unit`. Both are NaN if a loss is not finite.
+
+        Raises:
+            ValueError: If `level` is out of range, or fewer than two windows were scored.
+
+        Example:
+            With `comparison` from the example of `Comparison`:
+
+            >>> low, high = comparison.interval(0.99)
+            >>> high < 0  # The first model is better.
+            True
+        """
         clusters = Clusters(totals=self._bits, sizes=self._sizes)
         margin = statistics.margin(clusters, level)
         return self.difference - margin, self.difference + margin
 
     def __repr__(self) -> str:
-        lines = self._perplexity_lines() + self._difference_lines()
-        return "\n".join(lines)
+        rows = self._model_rows()
+        rows["difference"] = self._describe_difference()
+        rows |= self._verdict_rows()
+        return format_table(rows)
 
-    def _perplexity_lines(self) -> list[str]:
+    def _model_rows(self) -> dict[str, str]:
+        """Give each model's figure with the name and the digits that its own report prints."""
         if self._levels is None:
-            return []
-        first_bits, second_bits = self._levels
-        first = exp(first_bits * NATS_PER_BIT)
-        second = exp(second_bits * NATS_PER_BIT)
-        ratio = exp(self.difference * NATS_PER_BIT)
-        return [f"perplexity per {self.unit}: {first:.6g} and {second:.6g}, ratio {ratio:.6g}"]
+            return {}
+        rows = {}
+        for label, bits in zip(("first", "second"), self._levels, strict=True):
+            if self.unit == "token":
+                rows[label] = f"perplexity {exp(bits * NATS_PER_BIT):.6g}"
+            else:
+                rows[label] = f"{bits:.6g} bits per byte"
+        return rows
 
-    def _difference_lines(self) -> list[str]:
-        difference = f"first minus second: {self.difference:+.4g} bits per {self.unit}"
+    def _describe_difference(self) -> str:
+        description = f"{self.difference:+.4g} bits per {self.unit}, first minus second"
+        if self.unit == "token":
+            ratio = exp(self.difference * NATS_PER_BIT)
+            description += f" (perplexity ratio {ratio:.6g})"
+        return description
+
+    def _verdict_rows(self) -> dict[str, str]:
         try:
             low, high = self.interval()
         except ValueError:
-            return [difference, "One window is too little for an interval."]
+            return {"verdict": "none, as one window is too little for an interval"}
 
-        interval = f"95% interval {low:+.4g} to {high:+.4g}"
+        interval = f"{low:+.4g} to {high:+.4g}"
         if self._one_text:
             interval += ONE_TEXT_ONLY
-        lines = [f"{difference} ({interval})"]
-        # An interval of NaN passes none of these tests, and so gets no verdict.
         if high < 0:
-            lines.append("The interval excludes zero: the first is better.")
+            verdict = "the first is better (the interval excludes zero)"
         elif low > 0:
-            lines.append("The interval excludes zero: the second is better.")
-        elif low <= 0:
-            lines.append("The interval includes zero: neither is shown to be better.")
-        return lines
+            verdict = "the second is better (the interval excludes zero)"
+        elif low <= 0 <= high:
+            verdict = "neither is shown to be better (the interval includes zero)"
+        else:
+            verdict = "none, as a loss is not finite"
+        return {"95% interval": interval, "verdict": verdict}
 
 
 def compare(a: Report, b: Report) -> Comparison:
-    """Return `a` minus `b` in bits per token, or per byte if their tokenizers differ.
+    """Say which of two models predicts the same documents better, and by how much.
 
-    Pairing cancels what makes a passage hard for both models, so the interval is far
-    narrower than the two reports' own. The documents must be the same, in any order.
+    Reports with the same tokens are compared in bits per token, and others in bits per byte. Each
+    document is paired with itself. That cancels what makes a passage hard for both models, so the
+    interval is far narrower than those of the two reports.
+
+    Args:
+        a: The first model's report, from `evaluate_corpus`.
+        b: The second model's report on the same documents, in any order.
+
+    Returns:
+        A `Comparison` of `a` minus `b`, so a negative difference means that `a` is better.
+
+    Raises:
+        ValueError: If an argument is no report, the documents differ, or only one report scored
+            each document's first token. Reports of different tokens are also refused if they have
+            no bits per byte, or if only one of them counts a special token's name as text.
+
+    Example:
+        One model guesses among 128 bytes, and the other among 256.
+
+        >>> import numpy as np
+        >>> texts = ["one fish", "two fish"]
+        >>> options = dict(context_length=8, tokenizer=str.encode, bos_token_id=0, verbose=0)
+        >>> first = evaluate_corpus(lambda ids: np.ones((*ids.shape, 128)), texts, **options)
+        >>> second = evaluate_corpus(lambda ids: np.ones((*ids.shape, 256)), texts, **options)
+        >>> print(compare(first, second))
+        first               perplexity 128
+        second              perplexity 256
+        difference          -1 bits per token, first minus second (perplexity ratio 0.5)
+        95% interval        -1 to -1
+        verdict             the first is better (the interval excludes zero)
     """
     if not isinstance(a, Report) or not isinstance(b, Report):
         raise ValueError(f"Expected two reports. Received: {type(a)} and {type(b)}.")

@@ -47,27 +47,96 @@ class Figures:
 
     @property
     def perplexity(self) -> float:
+        """The perplexity per token, `exp(nll / tokens)`. Lower is better.
+
+        A model that guesses evenly among `n` tokens has a perplexity of `n`. The result is NaN if
+        no token was scored, and infinity past the range of a float.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> round(report.perplexity, 2)
+            256.0
+        """
         return exp(self._nats_per(self.tokens))
 
     @property
     def bits_per_token(self) -> float:
+        """The mean loss of a token in bits, `log2(perplexity)`. It is NaN without tokens.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> round(report.bits_per_token, 2)
+            8.0
+        """
         return self._nats_per(self.tokens) / NATS_PER_BIT
 
     @property
     def word_perplexity(self) -> float:
+        """The perplexity per word, `exp(nll / words)`. It is NaN without words.
+
+        Whitespace separates words, so this figure compares across tokenizers.
+
+        Raises:
+            ValueError: If the documents were ids, or had neither a BOS nor a prompt before them.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> round(report.word_perplexity / 256**4, 2)  # There are four bytes for each word.
+            1.0
+        """
         return exp(self._nats_per_text_unit(self.words))
 
     @property
     def bits_per_word(self) -> float:
+        """The total loss in bits, divided by `words`. It is NaN without words.
+
+        Raises:
+            ValueError: If the documents were ids, or had neither a BOS nor a prompt before them.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> round(report.bits_per_word, 2)
+            32.0
+        """
         return self._nats_per_text_unit(self.words) / NATS_PER_BIT
 
     @property
     def bits_per_character(self) -> float:
+        """The total loss in bits, divided by the Unicode code points. It is NaN without any.
+
+        Raises:
+            ValueError: If the documents were ids, or had neither a BOS nor a prompt before them.
+                Also if the tokenizer lost more than 0.5% of the text.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> round(report.bits_per_character, 2)
+            8.0
+        """
         self._require_whole_text()
         return self._nats_per_text_unit(self.characters) / NATS_PER_BIT
 
     @property
     def bits_per_byte(self) -> float:
+        """The total loss in bits, divided by the UTF-8 bytes of the text. It is NaN without any.
+
+        This is the usual figure for comparing models whose tokenizers differ.
+
+        Raises:
+            ValueError: If the documents were ids, or had neither a BOS nor a prompt before them.
+                Also if the tokenizer lost more than 0.5% of the text.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> round(report.bits_per_byte, 2)
+            8.0
+        """
         self._require_whole_text()
         return self._nats_per_text_unit(self.bytes) / NATS_PER_BIT
 
@@ -111,13 +180,28 @@ def describe_lost_text(figures: Figures) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class DocumentFigures(Figures):
-    """The figures of one document.
+    """The figures of one document, as `Report.documents` holds them.
 
-    Its fields are the columns of `pandas.DataFrame(report.documents)`.
+    It has the same `perplexity`, `bits_per_byte` and so on as a `Report`. Its attributes and its
+    perplexity are the columns of `pandas.DataFrame(report.documents)`.
 
     Attributes:
-        token_ids: With `keep_tokens`, the scored tokens, in order.
-        token_nll: Their losses, in nats.
+        nll: The total loss (negative log-likelihood) of the scored tokens, in nats.
+        tokens: The number of scored tokens.
+        words, characters, bytes: The size of the text, or None if it was given as ids.
+        lost_bytes: How many of the bytes the tokenizer is known to have lost.
+        complete: Whether first tokens were scored too, which takes a BOS or a prompt.
+        token_ids: With `keep_tokens=True`, a read-only array of the scored tokens. Otherwise None.
+        token_nll: Likewise, the loss of each of those tokens, in nats.
+
+    Example:
+        >>> import numpy as np
+        >>> uniform = lambda ids: np.ones((*ids.shape, 256))
+        >>> options = dict(context_length=8, tokenizer=str.encode, bos_token_id=0, verbose=0)
+        >>> report = evaluate_corpus(uniform, ["one fish", "two fish"], **options)
+        >>> document = report.documents[0]
+        >>> document.tokens, document.words, round(document.perplexity, 2)
+        (8, 2, 256.0)
     """
 
     # pandas shows only fields. This one is never set, so it reads the inherited property.

@@ -33,6 +33,11 @@ def format_report(report: "Report") -> str:
     rows["scored tokens"] = f"{report.tokens:,}"
     rows["documents"] = f"{document_count(report.columns):,}"
     rows["protocol"] = _format_protocol(report.protocol)
+    return format_table(rows)
+
+
+def format_table(rows: dict[str, str]) -> str:
+    """Return a line for each label and its value, with the values in one column."""
     return "\n".join(label.ljust(_LABEL_WIDTH) + value for label, value in rows.items())
 
 

@@ -20,6 +20,14 @@ class Protocol:
         vocabulary_size: The number of tokens that the model predicts over.
         full_last_window: Whether a document's last window is extended backward to full length.
         prompted: Whether the documents follow prompts, which are fed but not scored.
+
+    Example:
+        >>> import numpy as np
+        >>> uniform = lambda ids: np.ones((*ids.shape, 256))
+        >>> options = dict(context_length=8, tokenizer=str.encode, bos_token_id=0, verbose=0)
+        >>> report = evaluate_corpus(uniform, ["one fish", "two fish"], **options)
+        >>> report.protocol.stride, report.protocol.vocabulary_size
+        (8, 256)
     """
 
     context_length: int

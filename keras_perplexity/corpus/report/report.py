@@ -34,12 +34,29 @@ _QUANTITY_OF_FIGURE = {
 
 
 class Report(Figures):
-    """The figures of a corpus (see `Figures`), and of each of its documents.
+    """The figures of a corpus and of each of its documents.
+
+    `evaluate_corpus` and `Report.load` make reports. Printing one shows its main figures. Each is
+    also a property, such as `perplexity` or `bits_per_byte`.
 
     Attributes:
-        protocol: The window settings and vocabulary size that produced it.
-        columns: The underlying arrays, named `document_*`, `window_*`, `position_*` and
-            `token_*`. They are the saved format, described in docs/corpus.md.
+        nll: The total loss (negative log-likelihood) of the scored tokens, in nats.
+        tokens: The number of scored tokens.
+        words, characters, bytes: The size of the text, or None if it was given as ids.
+        lost_bytes: How many of the bytes the tokenizer is known to have lost.
+        complete: Whether first tokens were scored too, which takes a BOS or a prompt.
+        protocol: The settings that the figures depend on, such as `context_length` and `stride`.
+        columns: The arrays of sums from which all figures come. docs/formats.md describes them.
+
+    Example:
+        This model guesses evenly among the 256 bytes.
+
+        >>> import numpy as np
+        >>> uniform = lambda ids: np.ones((*ids.shape, 256))
+        >>> options = dict(context_length=8, tokenizer=str.encode, bos_token_id=0, verbose=0)
+        >>> report = evaluate_corpus(uniform, ["one fish", "two fish"], **options)
+        >>> report.tokens, report.words, round(report.perplexity, 2)
+        (16, 4, 256.0)
     """
 
     def __init__(self, protocol: Protocol, columns: Columns) -> None:
@@ -58,7 +75,18 @@ class Report(Figures):
 
     @functools.cached_property
     def documents(self) -> tuple[DocumentFigures, ...]:
-        """The figures of each document, in the order given."""
+        """A tuple with the figures of each document, in the order given.
+
+        Each has `perplexity`, `bits_per_byte`, `nll`, `tokens` and so on, as the report does. With
+        `keep_tokens=True` it also has `token_ids` and `token_nll`. For a table, pass the tuple to
+        `pandas.DataFrame`.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> [round(document.perplexity, 2) for document in report.documents]
+            [256.0, 256.0]
+        """
         nll = sum_by_document(self.columns, "nll").tolist()
         tokens = sum_by_document(self.columns, "tokens").tolist()
         words = _text_size_by_document(self.columns, "document_words")
@@ -84,7 +112,18 @@ class Report(Figures):
 
     @property
     def reference(self) -> "Report":
-        """The report of the reference model, on the same documents."""
+        """The reference model's own `Report`, on the same documents.
+
+        Raises:
+            ValueError: If `evaluate_corpus` was given no `reference`.
+
+        Example:
+            With `uniform` and `options` from the example of `Report`:
+
+            >>> report = evaluate_corpus(uniform, ["one fish"], reference=uniform, **options)
+            >>> round(report.reference.perplexity, 2)
+            256.0
+        """
         self._require_reference()
         columns = dict(self.columns)
         del columns["window_divergence"]
@@ -97,25 +136,64 @@ class Report(Figures):
 
     @property
     def kl_divergence(self) -> float:
-        """`sum(p * log(p / q))` in nats per token, for the reference's `p` and the model's `q`."""
+        """How far the model's predictions are from the reference's, in nats per token.
+
+        It is the mean of `sum(p * log(p / q))` over the scored positions, for the reference's
+        distribution `p` and the model's `q`. It is 0 if the two predict the same.
+
+        Raises:
+            ValueError: If `evaluate_corpus` was given no `reference`.
+
+        Example:
+            With `uniform` and `options` from the example of `Report`:
+
+            >>> report = evaluate_corpus(uniform, ["one fish"], reference=uniform, **options)
+            >>> round(report.kl_divergence, 6)
+            0.0
+        """
         self._require_reference()
         return self._mean_per_token("divergence")
 
     @property
     def top_token_agreement(self) -> float:
-        """The share of positions at which both models put the same token first."""
+        """The share of scored positions, from 0 to 1, where both models rank the same token first.
+
+        Raises:
+            ValueError: If `evaluate_corpus` was given no `reference`.
+
+        Example:
+            With `uniform` and `options` from the example of `Report`:
+
+            >>> report = evaluate_corpus(uniform, ["one fish"], reference=uniform, **options)
+            >>> report.top_token_agreement
+            1.0
+        """
         self._require_reference()
         return self._mean_per_token("agreements")
 
     def interval(self, level: float = 0.95, of: str = "perplexity") -> tuple[float, float]:
-        """A confidence interval that allows for correlated tokens.
+        """Return a confidence interval, which says how much a figure depends on the documents.
 
-        It treats documents as independent. For a single document it treats runs of windows
-        so, and speaks of that text only.
+        Nearby tokens are hard or easy together, so whole documents are the independent samples. A
+        single document is cut into runs of windows, and its interval speaks of that text only.
 
         Args:
             level: The confidence level, between 0 and 1.
-            of: `"perplexity"`, `"kl_divergence"` or `"top_token_agreement"`.
+            of: The figure: `"perplexity"`, `"kl_divergence"` or `"top_token_agreement"`.
+
+        Returns:
+            The low and the high end. Both are NaN if a loss is not finite.
+
+        Raises:
+            ValueError: If `level` or `of` is not valid, if fewer than two windows were scored, or
+                if the figure needs a `reference` and there was none.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> low, high = report.interval(0.99)
+            >>> round(low), round(high)  # This model finds all documents equally hard.
+            (256, 256)
         """
         if of not in _QUANTITY_OF_FIGURE:
             raise ValueError(
@@ -140,13 +218,49 @@ class Report(Figures):
         return max(low, 0.0), min(high, 1.0)
 
     def __getitem__(self, indices: Any) -> "Report":
-        """Return the report of some documents: a slice, positions or a boolean mask."""
+        """Return the report of some of the documents, without running the model again.
+
+        Args:
+            indices: A position, a list of positions, a slice or a boolean mask.
+
+        Returns:
+            A `Report` of those documents, in that order. Unless it has all the windows, its plot
+            lacks the loss by position.
+
+        Raises:
+            IndexError: If a position is out of range, or a mask has the wrong length.
+            ValueError: If no document is chosen, or one is chosen twice.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> report[1:].tokens, report[[True, False]].tokens
+            (8, 8)
+        """
         return Report(self.protocol, selection.select(self.columns, indices))
 
     __iter__ = None  # Python would otherwise iterate through `__getitem__`.
 
     def merge(self, *others: "Report | Iterable[Report]") -> "Report":
-        """Return the report of this one's documents followed by those of `others`."""
+        """Join the reports of one model on several parts of a corpus.
+
+        Args:
+            *others: Reports, or lists of reports.
+
+        Returns:
+            A new `Report`, of this one's documents followed by those of `others`.
+
+        Raises:
+            ValueError: If an argument is no report, if the reports were made with different
+                settings, or if all the documents of one are among those of the others.
+
+        Example:
+            With the variables from the example of `Report`:
+
+            >>> rest = evaluate_corpus(uniform, ["red fish"], **options)
+            >>> len(report.merge(rest).documents)
+            3
+        """
         shards = []
         for report in _flatten([self, *others]):
             if not isinstance(report, Report):
@@ -156,17 +270,60 @@ class Report(Figures):
         return Report(merged.protocol, merged.columns)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report as versioned JSON."""
+        """Write the report to a JSON file, which `Report.load` of this or a later release reads.
+
+        Args:
+            path: The file to write. Any file that is there is replaced.
+
+        Raises:
+            OSError: If the file cannot be written. An earlier file then stays as it was.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> report.save("report.json")
+        """
         storage.save(path, Contents(self.protocol, self.columns))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
-        """Read a report that `save` wrote."""
+        """Read a report that `save` wrote, in this release or an earlier one.
+
+        Args:
+            path: The file to read.
+
+        Returns:
+            A `Report` that equals the saved one.
+
+        Raises:
+            OSError: If the file cannot be read.
+            ValueError: If it is no report, is damaged, or has the format of a later release.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> report.save("report.json")
+            >>> Report.load("report.json") == report
+            True
+        """
         stored = storage.load(path)
         return cls(stored.protocol, stored.columns)
 
     def plot(self) -> Any:
-        """Return a matplotlib figure of loss by position and its spread over documents."""
+        """Draw the loss by position in the window, and a histogram of the documents' losses.
+
+        Returns:
+            A matplotlib `Figure`. For a selection, `report[indices]`, it has only the histogram.
+
+        Raises:
+            ImportError: If matplotlib is not installed.
+
+        Example:
+            With `report` from the example of `Report`:
+
+            >>> figure = report.plot()
+            >>> figure.savefig("report.png")
+        """
         # Import only now, because matplotlib is optional.
         from keras_perplexity.corpus.report.plot import draw
 

@@ -1,6 +1,6 @@
 """The file format of reports, for `Report.save` and `Report.load`.
 
-A file is one JSON object with a checksum, as docs/corpus.md describes. Every released version
+A file is one JSON object with a checksum, as docs/formats.md describes. Every released version
 must stay readable.
 """
 

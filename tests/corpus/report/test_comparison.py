@@ -1,10 +1,12 @@
 """Comparing the reports of two models."""
 
+import re
+
 import pytest
 from corpus.report.small_reports import TEXTS, score, score_words
 from support.helpers import only
 
-from keras_perplexity import compare
+from keras_perplexity import Comparison, compare
 
 pytestmark = only("numpy")  # Nothing here depends on the backend.
 
@@ -21,15 +23,41 @@ def test_reports_of_the_same_tokens_are_compared_per_token_in_any_order():
     assert result.interval() == pytest.approx(compare(first, second).interval())
 
 
-def test_a_comparison_prints_its_interval_both_perplexities_and_their_ratio():
+def printed_rows(printable):
+    """Return the value of each line by its label. Two spaces or more separate them."""
+    return dict(re.split(r"  +", line) for line in str(printable).splitlines())
+
+
+def test_a_comparison_prints_each_perplexity_as_its_report_does_then_difference_and_verdict():
     first = score()
     second = score(TEXTS[::-1], seed=1, stride=2)
+    difference = first.bits_per_token - second.bits_per_token
     ratio = first.perplexity / second.perplexity
 
-    printed = str(compare(first, second))
+    rows = printed_rows(compare(first, second))
 
-    assert "bits per token (95% interval" in printed
-    assert f"{first.perplexity:.6g} and {second.perplexity:.6g}, ratio {ratio:.6g}" in printed
+    assert list(rows) == ["first", "second", "difference", "95% interval", "verdict"]
+    assert rows["first"] == f"perplexity {printed_rows(first)['perplexity']}"
+    assert rows["second"] == f"perplexity {printed_rows(second)['perplexity']}"
+    assert rows["difference"].startswith(f"{difference:+.4g} bits per token")
+    assert f"ratio {ratio:.6g}" in rows["difference"]
+
+
+def test_across_tokenizers_a_comparison_prints_bits_per_byte_as_each_report_does():
+    first = score()
+    second = score(tokenizer=lambda text: text.encode()[::2])
+
+    result = compare(first, second)
+
+    rows = printed_rows(result)
+    assert rows["first"] == f"{printed_rows(first)['bits per byte']} bits per byte"
+    assert rows["second"] == f"{printed_rows(second)['bits per byte']} bits per byte"
+    assert rows["difference"].startswith(f"{result.difference:+.4g} bits per byte")
+    assert "perplexity" not in str(result)
+
+
+def test_a_comparison_is_of_the_exported_class():
+    assert isinstance(compare(score(), score(seed=1)), Comparison)
 
 
 def test_a_report_does_not_differ_from_itself():
@@ -46,8 +74,8 @@ def test_a_comparison_names_the_better_model():
     worse = score_words(texts, nats_per_word=2)
     better = score_words(texts, nats_per_word=1)
 
-    assert "excludes zero: the second is better" in str(compare(worse, better))
-    assert "excludes zero: the first is better" in str(compare(better, worse))
+    assert "the second is better" in str(compare(worse, better))
+    assert "the first is better" in str(compare(better, worse))
 
 
 @pytest.mark.parametrize("texts", [TEXTS, " ".join(TEXTS)], ids=["documents", "one text"])

@@ -17,6 +17,7 @@ from keras_perplexity.corpus.models.adapters.base import (
     SplitModel,
     encoder_decoder_error,
 )
+from keras_perplexity.corpus.models.adapters.transformers_backend import wrong_backend_error
 from keras_perplexity.corpus.models.runtimes import runtime
 
 # The names of settings that act on the final logits, such as Gemma's `final_logit_softcapping`.
@@ -33,10 +34,7 @@ class TransformersAdapter(ModelAdapter):
     def __init__(self, model: Any, name: str) -> None:
         super().__init__(model, name)
         if backend.name != "torch":
-            raise ValueError(
-                f"`{name}` is a transformers model, which runs on torch, but Keras's backend is "
-                f"{backend.name}. Set `KERAS_BACKEND=torch` before Keras is imported."
-            )
+            raise wrong_backend_error(f"`{name}` is a transformers model")
         if getattr(model.config, "is_encoder_decoder", False):
             raise encoder_decoder_error(name)
         config = model.config.get_text_config()
