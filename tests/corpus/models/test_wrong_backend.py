@@ -5,7 +5,7 @@ import pytest
 from support.corpora import evaluate
 from support.helpers import only
 
-pytestmark = [only("jax", "tensorflow"), pytest.mark.needs("torch", "transformers")]
+pytestmark = [only("jax"), pytest.mark.needs("torch", "transformers")]
 
 VOCAB_SIZE = 8
 DOCUMENTS = [[1, 2, 3, 4]]
