@@ -100,6 +100,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES_WITH_CODE = [page for page in PAGES if code_blocks(page)]
 
 
+# Keras 3.15, which the blocks that download need, warns of this whenever a model is quantized.
+@pytest.mark.filterwarnings("ignore:Layer InputLayer does not have a `quantize` method")
 @pytest.mark.usefixtures("no_progress_bars")
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=page_id)
 def test_the_code_of_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, request):
