@@ -15,8 +15,9 @@ import keras
 from keras_perplexity._backends import Function
 from keras_perplexity._fused import refusals
 from keras_perplexity._fused.split import Split
-from keras_perplexity._keras import internals, pipeline, weights_files
+from keras_perplexity._keras import graph, internals, own_methods, pipeline, weights_files
 from keras_perplexity._keras.patches import patch_keras
+from keras_perplexity._keras.weights_files import Layout
 from keras_perplexity.lazy_logits import LazyLogits
 from keras_perplexity.losses import TokenCrossentropy
 from keras_perplexity.metrics import NatsPerUnit
@@ -24,18 +25,22 @@ from keras_perplexity.metrics import NatsPerUnit
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 # A direct call gives logits. A step asks for `LazyLogits` by putting its inputs under this key.
 _STEP_INPUTS = "fused_head_step_inputs"
+# KerasHub's `generate` reads these from the model, where they are plain attributes.
+_GENERATION_SETTINGS = ("sampler", "generate_function")
 
 
-def _taking_text(name: str) -> Function:
-    """Return Keras's method `name`, with the model's preprocessor and perhaps its `compile`."""
+def _taking_data(name: str) -> Function:
+    """Return Keras's method `name`, after whatever the model's class does first with the data."""
 
     @functools.wraps(getattr(keras.Model, name))
     def method(self: "FusedHead", x: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not name.startswith("predict"):
             self._adopt_compile()
-        if pipeline.needs_preprocessing(self.model, x):
-            return pipeline.preprocessing_method(self.model, self, name)(x, *args, **kwargs)
-        return getattr(keras.Model, name)(self, x, *args, **kwargs)
+        run = getattr(super(FusedHead, self), name)
+        has_own_method = own_methods.is_overridden(self.model, name)
+        if has_own_method and not pipeline.is_preprocessed(self.model, x, kwargs):
+            run = own_methods.ending_in(run, self.model, name)
+        return run(x, *args, **kwargs)
 
     return method
 
@@ -82,16 +87,18 @@ class FusedHead(keras.Model):
         if not isinstance(model, keras.Model):
             raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
         patch_keras()
-        for name in _STEP_METHODS:
-            if getattr(type(model), name, None) is not getattr(keras.Model, name, None):
-                raise refusals.own_step(model, name)
         if isinstance(model, keras.Sequential) and not model.built:
-            model.build((None, None))
+            _build_for_token_ids(model)
+        split = Split(model)
+        for name in _STEP_METHODS:
+            if own_methods.is_overridden(model, name):
+                raise refusals.own_step(model, name)
         kwargs.setdefault("dtype", model.dtype_policy)
         kwargs["autocast"] = False  # The model's own layers cast the inputs.
         super().__init__(**kwargs)
         self._has_own_compile = False
-        self._split = Split(model)
+        self._nests_model = False
+        self._split = split
         self.supports_masking = True
         self.built = True
         self.model = model  # From here on, unknown attributes are the model's.
@@ -120,54 +127,76 @@ class FusedHead(keras.Model):
         *state, data = args
         return super().test_step(*state, _as_step_data(data))
 
-    fit = _taking_text("fit")
-    evaluate = _taking_text("evaluate")
-    predict = _taking_text("predict")
-    train_on_batch = _taking_text("train_on_batch")
-    test_on_batch = _taking_text("test_on_batch")
-    predict_on_batch = _taking_text("predict_on_batch")
+    fit = _taking_data("fit")
+    evaluate = _taking_data("evaluate")
+    predict = _taking_data("predict")
+    train_on_batch = _taking_data("train_on_batch")
+    test_on_batch = _taking_data("test_on_batch")
+    predict_on_batch = _taking_data("predict_on_batch")
 
     # Compiling.
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As the model's `compile`, but refuses a loss or a metric that needs the logits."""
-        self._compile_checked(_keras_compile_arguments(self.model, args, kwargs))
+        if not own_methods.is_overridden(self.model, "compile"):
+            self._compile_checked(*args, **kwargs)
+        else:
+            # The class has defaults and further arguments, such as KerasHub's `sampler`.
+            models_compile = own_methods.ending_in(self._compile_checked, self.model, "compile")
+            models_compile(**_by_name(args, kwargs))
+            # KerasHub's `generate` obeys these two as well.
+            self.model.run_eagerly = self.run_eagerly
+            self.model.jit_compile = self.jit_compile
         self._has_own_compile = True
 
     def _adopt_compile(self) -> None:
         """Without a `compile` of its own, use the model's latest."""
-        if self._has_own_compile or not self.model.compiled:
+        wanted = internals.compile_arguments(self.model)
+        if self._has_own_compile or wanted is None:
             return
-        arguments = internals.compile_arguments(self.model)
         adopted = internals.compile_arguments(self)
-        assert arguments is not None
-        if adopted is None or any(adopted[name] is not x for name, x in arguments.items()):
-            self._compile_checked(arguments)
+        if adopted is None or any(adopted[name] is not wanted[name] for name in wanted):
+            # The model's optimizer already scales the loss, if it is meant to.
+            self._compile_checked(**wanted, auto_scale_loss=False)
 
-    def _compile_checked(self, arguments: dict[str, Any]) -> None:
-        if len(self.model.outputs) == 1:  # A further output may have any loss and metrics.
-            _refuse_what_needs_logits(internals.listed_in(arguments))
+    def _compile_checked(self, *args: Any, **kwargs: Any) -> None:
+        arguments = _by_name(args, kwargs)
+        for_logits = {
+            name: graph.part_for_output(arguments.get(name), self.model, self._split.logits_index)
+            for name in ("loss", "metrics", "weighted_metrics")
+        }
+        _refuse_what_needs_logits(internals.listed_in(for_logits))
         super().compile(**arguments)
 
     # What comes from the model.
 
     def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)  # torch keeps a module's layers out of its `vars`.
-        except AttributeError:
-            if name == "model" or name.startswith("_") or not hasattr(self, "model"):
-                raise AttributeError(f"`FusedHead` has no attribute {name!r}.") from None
+        with contextlib.suppress(AttributeError):
+            return super().__getattr__(name)  # On torch, this finds the attributes that are layers.
+        is_the_models = name != "model" and not name.startswith("_") and hasattr(self, "model")
+        if not is_the_models:
+            raise AttributeError(f"'FusedHead' object has no attribute {name!r}")
         return getattr(self.model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A property of the model's own class, such as `preprocessor`, is set on the model."""
-        if not hasattr(keras.Model, name) and hasattr(self, "model"):
-            model_attribute = getattr(type(self.model), name, None)
-            if isinstance(model_attribute, property):
-                setattr(self.model, name, value)
-                return
-        super().__setattr__(name, value)
+        if self._is_setting_of_the_model(name):
+            setattr(self.model, name, value)
+        else:
+            super().__setattr__(name, value)
 
+    def _is_setting_of_the_model(self, name: str) -> bool:
+        """Whether the model's own class adds this setting, as KerasHub's adds `preprocessor`."""
+        if hasattr(type(self), name) or not hasattr(self, "model"):
+            return False
+        is_property = isinstance(getattr(type(self.model), name, None), property)
+        return is_property or name in _GENERATION_SETTINGS
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        # Keras arranges a file by this list, and in the files of 0.3.0 it is the model alone.
+        return [self.model] if self._nests_model else self.model.layers
+
+    compute_output_shape = _of_the_model("compute_output_shape")
     export = _of_the_model("export")
     get_layer = _of_the_model("get_layer")
     summary = _of_the_model("summary")
@@ -180,18 +209,26 @@ class FusedHead(keras.Model):
             return self.model.save_weights(*args, **kwargs)
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        """Read a file of the model's, or one of a `FusedHead`'s own, as 0.3.0 wrote them."""
-        if weights_files.is_of_a_wrapper(filepath, self.model):
+        """Read a file of the model's, or one of a `FusedHead`'s own."""
+        layout = weights_files.layout_of(filepath, self.model)
+        if layout is Layout.MODEL:
+            with self._optimizer_lent():
+                return self.model.load_weights(filepath, *args, **kwargs)
+        nested_before = self._nests_model
+        self._nests_model = layout is Layout.NESTED
+        try:
             return super().load_weights(filepath, *args, **kwargs)
-        with self._optimizer_lent():
-            return self.model.load_weights(filepath, *args, **kwargs)
+        finally:
+            self._nests_model = nested_before
 
     @contextlib.contextmanager
     def _optimizer_lent(self) -> Iterator[None]:
         """A weights file holds the state of the optimizer that the model has."""
+        if not self._has_own_compile:
+            yield
+            return
         models_own = getattr(self.model, "optimizer", None)
-        if self._has_own_compile:
-            self.model.optimizer = self.optimizer
+        self.model.optimizer = self.optimizer
         try:
             yield
         finally:
@@ -203,18 +240,42 @@ class FusedHead(keras.Model):
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         # Keras leaves this to any model that has its own `compile`.
-        self._compile_checked(keras.saving.deserialize_keras_object(config))
+        self._compile_checked(**keras.saving.deserialize_keras_object(config))
         self._has_own_compile = True
         if self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
 
     def get_config(self) -> dict[str, Any]:
-        return {"name": self.name, "model": keras.saving.serialize_keras_object(self.model)}
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            "model": keras.saving.serialize_keras_object(self.model),
+            weights_files.LAYOUT_KEY: self._nests_model,
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "FusedHead":
-        model = keras.saving.deserialize_keras_object(config["model"])
-        return cls(**{**config, "model": model})
+        options = dict(config)
+        nests_model = options.pop(weights_files.LAYOUT_KEY, True)
+        saved_model = options.pop("model")
+        model = keras.saving.deserialize_keras_object(saved_model)
+        # Keras 3.16 builds the model only after this method, but the split needs its graph now.
+        if not model.built:
+            model.build_from_config(saved_model.get("build_config"))
+        fused = cls(model, **options)
+        fused._nests_model = nests_model
+        return fused
+
+
+def _build_for_token_ids(model: keras.Sequential) -> None:
+    try:
+        model.build((None, None))
+    except ValueError as error:
+        raise ValueError(
+            f"`{model.name}` is not built, and does not take token ids of any length. Begin it "
+            "with a `keras.Input` of the shape that it takes."
+        ) from error
 
 
 def _as_step_data(data: Any) -> tuple[Any, ...]:
@@ -224,22 +285,10 @@ def _as_step_data(data: Any) -> tuple[Any, ...]:
     return {_STEP_INPUTS: x}, y, sample_weight
 
 
-def _keras_compile_arguments(
-    model: keras.Model, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    """Return the keyword arguments that `model.compile` would pass on to Keras's."""
-    _, *names = inspect.signature(keras.Model.compile).parameters
-    arguments = dict(zip(names, args, strict=False)) | kwargs
-    if type(model).compile is keras.Model.compile:
-        return arguments
-    # The model's class has defaults and further arguments, such as KerasHub's `sampler`. So the
-    # model is compiled to learn their effect, and then gets its own loss and optimizer back.
-    earlier = internals.compile_arguments(model)
-    model.compile(**arguments)
-    resolved = internals.compile_arguments(model)
-    assert resolved is not None
-    keras.Model.compile(model, **(earlier or {"optimizer": None}))
-    return resolved
+def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return arguments of Keras's `compile` as keywords."""
+    _self, *names = inspect.signature(keras.Model.compile).parameters
+    return dict(**dict(zip(names, args, strict=False)), **kwargs)
 
 
 def _refuse_what_needs_logits(compiled: internals.CompiledWith) -> None:

@@ -33,7 +33,8 @@ class OutputLayer(NamedTuple):
 
     @property
     def dtype(self) -> str:
-        return getattr(self.owner, "reverse_dtype", None) or self.owner.compute_dtype
+        # `TimeDistributed` runs the `call` of its layer in its own dtype.
+        return getattr(self.layer, "reverse_dtype", None) or self.layer.compute_dtype
 
     @property
     def soft_cap(self) -> float | None:

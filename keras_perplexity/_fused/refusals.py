@@ -4,55 +4,69 @@ import keras
 
 from keras_perplexity._fused.output_layers import SUPPORTED, OutputLayer
 
+_RETURN_LAZY_LOGITS = "return LazyLogits(hidden, self.head)"
+_IF_TIED = "for tied weights, `LazyLogits(hidden, self.embedding.embeddings, transposed=True)`"
+_USE_LOGITS = "Make it give logits, and pass `from_logits=True` to the loss and the metrics"
+
 
 class CannotSplitError(ValueError):
     """The model's logits are not known to be a plain matmul of its hidden states."""
 
 
-def _refusal(reason: str, advice: str, line: str) -> CannotSplitError:
-    return CannotSplitError(f"Cannot split the model exactly: {reason}. {advice}:\n\n    {line}")
-
-
-_RETURN_LAZY_LOGITS = "return LazyLogits(hidden, self.head)"
-_OR_TIED = "Tied weights are `LazyLogits(hidden, self.embedding.embeddings, transposed=True)`."
+class UnknownHeadError(CannotSplitError):
+    """An output does not come from an output layer that we know."""
 
 
 def own_call(model: keras.Model) -> CannotSplitError:
-    advice = f"{_OR_TIED} It needs no `FusedHead` if, where it calls its output layer, it says"
-    return _refusal(f"`{model.name}` has its own `call`", advice, _RETURN_LAZY_LOGITS)
+    reason = f"`{model.name}` has its own `call`"
+    advice = f"Leave out `FusedHead`, and end that `call` with this line ({_IF_TIED})"
+    return CannotSplitError(_message(reason, advice, _RETURN_LAZY_LOGITS))
+
+
+def unknown_head(layer: keras.Operation) -> UnknownHeadError:
+    reason = f"it ends in `{layer.name}`, of class {type(layer).__name__}, and not in {SUPPORTED}"
+    advice = (
+        "Leave out `FusedHead`, and end the model in a layer whose `call` ends with this line "
+        f"({_IF_TIED})"
+    )
+    return UnknownHeadError(_message(reason, advice, _RETURN_LAZY_LOGITS))
 
 
 def own_step(model: keras.Model, method_name: str) -> CannotSplitError:
     reason = f"it has its own `{method_name}`, which `FusedHead` would not run"
-    line = "model = keras.Model(model.input, model.output)"
-    return _refusal(reason, "To do without that method, first take its layers alone", line)
+    advice = (
+        "To keep that method, have the model return `LazyLogits`. To do without it, first take "
+        "the layers alone"
+    )
+    if isinstance(model, keras.Sequential):
+        line = "model = keras.Model(model.inputs[0], model.outputs[0])"
+    else:
+        line = "model = keras.Model(model.input, model.output)"
+    return CannotSplitError(_message(reason, advice, line))
 
 
-def unknown_head(layer: keras.Operation) -> CannotSplitError:
-    reason = f"it ends in `{layer.name}`, of class {type(layer).__name__}, and not in {SUPPORTED}"
-    advice = f"{_OR_TIED} It needs no `FusedHead` if it ends in a layer whose `call` says"
-    return _refusal(reason, advice, _RETURN_LAZY_LOGITS)
-
-
-def activation(head: OutputLayer, inner_models: list[keras.Model]) -> CannotSplitError:
-    path = "".join(f".get_layer({x.name!r})" for x in (*inner_models, head.layer))
+def softmax_activation(head: OutputLayer, inner_models: list[keras.Model]) -> CannotSplitError:
+    reason = f"`{head.layer.name}` has a softmax as its activation"
+    path = "".join(f".get_layer({layer.name!r})" for layer in (*inner_models, head.layer))
     if head.owner is not head.layer:
         path += ".layer"
     line = f"model{path}.activation = keras.activations.linear"
-    return _refusal(f"`{head.layer.name}` has an activation", _USE_LOGITS, line)
+    return CannotSplitError(_message(reason, _USE_LOGITS, line))
 
 
-def final_softmax_layer(layer: keras.Operation) -> CannotSplitError:
-    logits = (
-        "model.layers[-1].input" if isinstance(layer, keras.Layer) else "model.layers[-1].output"
-    )
-    line = f"model = keras.Model(model.inputs, {logits})"
-    return _refusal(f"it ends in the softmax `{layer.name}`", _USE_LOGITS, line)
-
-
-_USE_LOGITS = "Make it give logits, and pass `from_logits=True` to the loss and the metrics"
+def final_softmax(model: keras.Model) -> CannotSplitError:
+    if isinstance(model, keras.Sequential):
+        line = "model.pop()"
+    else:
+        line = "model = keras.Model(model.input, model.operations[-1].input)"
+    return CannotSplitError(_message("it ends in a softmax", _USE_LOGITS, line))
 
 
 def needs_logits(reason: str) -> CannotSplitError:
+    advice = "Leave out `FusedHead`, and use the model itself, which builds its logits"
     line = 'model.compile("adam", TokenCrossentropy(), metrics=[Perplexity(from_logits=True)])'
-    return _refusal(reason, "Use the model itself, which builds its logits", line)
+    return CannotSplitError(_message(reason, advice, line))
+
+
+def _message(reason: str, advice: str, line: str) -> str:
+    return f"Cannot split the model exactly: {reason}. {advice}:\n\n    {line}"

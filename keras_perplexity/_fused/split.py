@@ -9,7 +9,6 @@ from keras_perplexity._backends.arrays import SIXTEEN_BIT_FLOATS
 from keras_perplexity._fused import refusals
 from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity._fused.output_layers import OutputLayer, as_output_layer, is_linear
-from keras_perplexity._fused.refusals import CannotSplitError
 from keras_perplexity._keras import graph
 
 
@@ -17,6 +16,8 @@ class _Tail(NamedTuple):
     """All that lies between the hidden states and one output of a model."""
 
     hidden: keras.KerasTensor
+    logits: keras.KerasTensor
+    """What the head, or the outermost model that holds it, returns."""
     head: OutputLayer
     nodes: list[graph.Node]
     """The calls from the head to the output, in order."""
@@ -29,7 +30,7 @@ class _Tail(NamedTuple):
 class Split:
     """Shares the model's layers. It is no layer itself, so Keras neither tracks nor saves it.
 
-    Of several outputs, the logits are the widest one that comes from a plain matmul.
+    Of several outputs, the logits are the widest one that comes from an output layer.
 
     Attributes:
         logits_index: The place of the logits among the model's flattened outputs.
@@ -41,7 +42,10 @@ class Split:
         _check_regularizer(model)
         self.logits_index, self._tail = _find_logits(model)
         outputs = list(model.outputs)
-        outputs[self.logits_index] = self._tail.hidden
+        del outputs[self.logits_index]
+        if any(graph.depends_on(output, self._tail.logits) for output in outputs):
+            raise refusals.needs_logits("another of its outputs is computed from the logits")
+        outputs.insert(self.logits_index, self._tail.hidden)
         self._body = keras.Model(graph.graph_inputs(model), outputs)
         self._output_structure = keras.tree.map_structure(lambda _: 0, graph.graph_outputs(model))
 
@@ -85,16 +89,26 @@ class Split:
 
 
 def _find_logits(model: keras.Model) -> tuple[int, _Tail]:
-    """Return the index of the widest output that can be split, and its tail."""
-    by_width = sorted(enumerate(model.outputs), key=lambda entry: -_width(entry[1]))
-    widest_error = None
-    for index, output in by_width:
+    """Return the index of the widest output that comes from an output layer, and its tail."""
+    outputs = model.outputs
+    if len(outputs) == 1 and _ends_in_bare_softmax(outputs[0]):
+        raise refusals.final_softmax(model)
+    widest_first = sorted(range(len(outputs)), key=lambda index: -_width(outputs[index]))
+    errors = []
+    for index in widest_first:
         try:
-            return index, _walk_back(output, inner_models=[])
-        except CannotSplitError as error:
-            widest_error = widest_error or error
-    assert widest_error is not None
-    raise widest_error
+            return index, _walk_back(outputs[index], inner_models=[])
+        except refusals.UnknownHeadError as error:
+            # These may be hidden states, which can be wider than a vocabulary of characters.
+            errors.append(error)
+    raise errors[0]
+
+
+def _ends_in_bare_softmax(output: keras.KerasTensor) -> bool:
+    """Whether the last step is a softmax and nothing else, so that it can be taken off."""
+    operation = graph.node_of(output).operation
+    is_bare = graph.computes_as(operation, "Softmax") or graph.computes_as(operation, "Activation")
+    return is_bare and graph.is_softmax_output(output)
 
 
 def _width(output: keras.KerasTensor) -> int:
@@ -117,21 +131,26 @@ def _walk_back(output: keras.KerasTensor, inner_models: list[keras.Model]) -> _T
         tail = _walk_back(node.first_input, inner_models)
         return tail._replace(nodes=[*tail.nodes, node])
     if isinstance(layer, keras.Model):
-        return _walk_into(layer, node, inner_models)
+        return _walk_into(layer, node, inner_models)._replace(logits=output)
 
     head = as_output_layer(layer)
     if head is None or (head.is_embedding and not graph.is_reversed(node)):
-        if graph.is_softmax_output(output) and not inner_models:
-            raise refusals.final_softmax_layer(layer)
         raise refusals.unknown_head(layer)
     _check_head(head, inner_models)
-    return _Tail(node.first_input, head, [node], soft_cap=None, inner_models=inner_models)
+    return _Tail(
+        hidden=node.first_input,
+        logits=output,
+        head=head,
+        nodes=[node],
+        soft_cap=None,
+        inner_models=inner_models,
+    )
 
 
 def _walk_into(model: keras.Model, node: graph.Node, inner_models: list[keras.Model]) -> _Tail:
     """Split a nested model, and call its body where the outer graph called the whole."""
     if not graph.is_graph(model):
-        raise refusals.own_call(model)
+        raise refusals.unknown_head(model)
     if len(model.outputs) != 1:
         raise refusals.unknown_head(model)
     _check_regularizer(model)
@@ -150,8 +169,10 @@ def _is_identity(node: graph.Node) -> bool:
 def _check_head(head: OutputLayer, inner_models: list[keras.Model]) -> None:
     _check_regularizer(head.layer)
     _check_regularizer(head.owner)
+    if head.has_activation and head.owner.activation is keras.activations.softmax:
+        raise refusals.softmax_activation(head, inner_models)
     if head.has_activation:
-        raise refusals.activation(head, inner_models)
+        raise refusals.needs_logits(f"`{head.layer.name}` has an activation")
     if head.owner.quantization_mode is not None:
         raise refusals.needs_logits(f"`{head.owner.name}` is quantized")
 

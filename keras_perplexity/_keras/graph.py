@@ -39,6 +39,22 @@ def node_of(tensor: keras.KerasTensor) -> Node:
     return Node(history.operation, tuple(arguments.args), arguments.kwargs)
 
 
+def depends_on(tensor: keras.KerasTensor, source: keras.KerasTensor) -> bool:
+    """Whether `tensor` is `source`, or is computed from it."""
+    pending = [tensor]
+    seen_ids = set()
+    while pending:
+        current = pending.pop()
+        if current is source:
+            return True
+        if id(current) not in seen_ids:
+            seen_ids.add(id(current))
+            node = node_of(current)
+            arguments = keras.tree.flatten([node.args, node.kwargs])
+            pending += [x for x in arguments if isinstance(x, keras.KerasTensor)]
+    return False
+
+
 def is_graph(model: keras.Model) -> bool:
     """Whether all that the model does is in its graph of layers."""
     if isinstance(model, keras.Sequential):
@@ -54,6 +70,20 @@ def graph_inputs(model: keras.Model) -> Any:
 def graph_outputs(model: keras.Model) -> Any:
     """Return the symbolic outputs of a model that is a graph, in their structure."""
     return _functional(model).output  # type: ignore[union-attr]
+
+
+def part_for_output(given: Any, model: keras.Model, index: int) -> Any:
+    """Return what a `loss` or `metrics` argument of `compile` holds for `model.outputs[index]`."""
+    num_outputs = len(model.outputs)
+    if num_outputs == 1:
+        return given
+    if isinstance(given, dict):
+        # A key is that of the output in a dictionary of outputs, or else the name of its layer.
+        path, _ = keras.tree.flatten_with_path(graph_outputs(model))[index]
+        return given.get(path[0], given.get(model.output_names[index]))
+    if isinstance(given, list | tuple) and len(given) == num_outputs:
+        return given[index]
+    return given
 
 
 def computes_as(layer: Any, class_name: str) -> bool:

@@ -1,65 +1,45 @@
-"""Lends the preprocessing of a KerasHub task to another model.
+"""Tells raw input, which a KerasHub task has to preprocess, from batches that are ready."""
 
-A task's `fit`, `evaluate` and `predict` turn text into batches of ids, and then call the method of
-the next class in line, `keras.Model`. An object is made here whose next class passes those batches
-to the other model. So the text is batched and preprocessed by KerasHub's own code.
-"""
-
-import functools
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_perplexity._backends import Function
 from keras_perplexity._backends.arrays import holds_text_or_objects
 
-DATA_METHODS = (
-    *("fit", "evaluate", "predict"),
-    *("train_on_batch", "test_on_batch", "predict_on_batch"),
-)
 
-
-def needs_preprocessing(task: keras.Model, x: Any) -> bool:
-    """Whether `task` has a preprocessor, and `x` is text and not yet ids."""
-    has_preprocessor = getattr(task, "preprocessor", None) is not None
-    return has_preprocessor and _pipeline_class(task) is not None and _holds_text(x)
-
-
-def preprocessing_method(task: keras.Model, target: keras.Model, name: str) -> Function:
-    """Return the task's method `name`, made to end in `keras.Model`'s method of `target`."""
-    pipeline = _forwarding_class(_pipeline_class(task))(name="pipeline")
-    # Set as attributes, Keras would track both models as layers of this one.
-    vars(pipeline).update(preprocess_samples=task.preprocess_samples, target=target)
-    return getattr(pipeline, name)
-
-
-def _pipeline_class(task: keras.Model) -> type | None:
-    """KerasHub does not export this class."""
-    return next((kind for kind in type(task).__mro__ if kind.__name__ == "PipelineModel"), None)
-
-
-@functools.cache
-def _forwarding_class(pipeline_class: type) -> type:
-    def forward(name: str) -> Function:
-        return lambda self, *args, **kwargs: getattr(keras.Model, name)(
-            self.target, *args, **kwargs
-        )
-
-    forwarder = type("Forwarder", (keras.Model,), {name: forward(name) for name in DATA_METHODS})
-    return type("Pipeline", (pipeline_class, forwarder), {})
+def is_preprocessed(model: keras.Model, x: Any, keywords: dict[str, Any]) -> bool:
+    """Whether `model` is a KerasHub task, and the input of its `fit` or the like holds no text."""
+    if not hasattr(model, "preprocess_samples"):
+        return False
+    # With this keyword, `fit` evaluates the validation data that it has prepared already.
+    return keywords.get("_use_cached_eval_dataset", False) or not _holds_text(x)
 
 
 def _holds_text(x: Any) -> bool:
+    return any(_is_text(leaf) for leaf in keras.tree.flatten(_sample_of(x)))
+
+
+def _sample_of(x: Any) -> Any:
+    """Return a batch of a data set, or a description of one. Any other input stays as it is."""
     if hasattr(x, "element_spec"):  # It is a `tf.data.Dataset`.
-        x = x.element_spec
-    elif type(x).__module__.startswith("grain."):  # Such a data set can be read more than once.
-        x = next(iter(x), None)
-    return any(map(_is_text, keras.tree.flatten(x)))
+        return x.element_spec
+    grain = sys.modules.get("grain")
+    if grain is not None and isinstance(x, grain.MapDataset):
+        return x[0]
+    if grain is not None and isinstance(x, grain.IterDataset):
+        return next(iter(x), None)  # Each `iter` starts anew, so no batch is lost.
+    return x
 
 
 def _is_text(x: Any) -> bool:
+    if isinstance(x, str | bytes):
+        return True
+    if isinstance(x, Sequence):  # Such as a column of a Hugging Face data set.
+        return len(x) > 0 and _is_text(x[0])
     dtype = getattr(x, "dtype", None)
     if isinstance(dtype, np.dtype):
         return holds_text_or_objects(dtype)
-    return isinstance(x, str | bytes) or getattr(dtype, "name", "") in ("str", "string")
+    return getattr(dtype, "name", "") in ("str", "string")  # These are pandas's and TensorFlow's.

@@ -1,9 +1,10 @@
-"""Tells whether a file holds the weights of a model, or of a `FusedHead` around it.
+"""Tells how a file arranges the weights of a model, or of a `FusedHead` around it.
 
-A weights file has a group for each layer, under a group "layers". The weights files that 0.3.0
-wrote for a `FusedHead`, like its `.keras` files, have the model as their only layer.
+A file has a group for each layer, under a group "layers". The files that 0.3.0 wrote for a
+`FusedHead` are nested: they have the model as their only layer.
 """
 
+import enum
 import json
 import os
 import pathlib
@@ -12,16 +13,36 @@ import zipfile
 import h5py
 import keras
 
+LAYOUT_KEY = "nests_model"
+"""The key in a `FusedHead`'s config that says whether its file is nested. 0.3.0 wrote none."""
 
-def is_of_a_wrapper(path: str | os.PathLike[str], model: keras.Model) -> bool:
+
+class Layout(enum.Enum):
+    MODEL = enum.auto()
+    FUSED_HEAD = enum.auto()
+    NESTED = enum.auto()
+
+
+def layout_of(path: str | os.PathLike[str], model: keras.Model) -> Layout:
     path = pathlib.Path(path)
     if not path.is_file():  # Keras fetches it, or says what is wrong.
-        return False
+        return Layout.MODEL
     if path.suffix == ".keras":
-        with zipfile.ZipFile(path) as archive:
-            return json.loads(archive.read("config.json"))["class_name"] == "FusedHead"
+        return _layout_of_archive(path)
+    if not path.name.endswith((".weights.h5", ".weights.json")):
+        return Layout.MODEL
     # The model itself may have a model as its only layer, so the depths are compared.
-    return _depth_of_file(_group_names(path)) > _depth_of_model(model)
+    is_nested = _depth_of_file(_group_names(path)) > _depth_of_model(model)
+    return Layout.NESTED if is_nested else Layout.MODEL
+
+
+def _layout_of_archive(path: pathlib.Path) -> Layout:
+    with zipfile.ZipFile(path) as archive:
+        saved = json.loads(archive.read("config.json"))
+    if saved["class_name"] != "FusedHead":
+        return Layout.MODEL
+    is_nested = saved["config"].get(LAYOUT_KEY, True)
+    return Layout.NESTED if is_nested else Layout.FUSED_HEAD
 
 
 def _group_names(path: pathlib.Path) -> list[str]:
@@ -35,13 +56,17 @@ def _group_names(path: pathlib.Path) -> list[str]:
 
 def _depth_of_file(names: list[str]) -> int:
     """Count how often the only layer is again a model."""
-    paths = [name.strip("/").split("/") for name in names]
-    in_layers = [path[1:] for path in paths if path[0] == "layers" and len(path) > 1]
-    layer_names = {layer_name for layer_name, *_ in in_layers}
-    inside_layer = ["/".join(rest) for _, *rest in in_layers if rest]
-    is_model = any(name.startswith("layers/") for name in inside_layer)
-    if len(layer_names) == 1 and is_model:
-        return 1 + _depth_of_file(inside_layer)
+    layer_names = set()
+    names_inside_layers = []
+    for name in names:
+        group, _, rest = name.strip("/").partition("/")
+        if group == "layers" and rest:
+            layer_name, _, name_inside = rest.partition("/")
+            layer_names.add(layer_name)
+            names_inside_layers.append(name_inside)
+    holds_layers = any(name.startswith("layers/") for name in names_inside_layers)
+    if len(layer_names) == 1 and holds_layers:
+        return 1 + _depth_of_file(names_inside_layers)
     return 0
 
 

@@ -272,22 +272,36 @@ def assert_is_the_stored_fused_head(fused, kind):
     assert int(fused.optimizer.iterations) == STORED_STEPS
 
 
-@pytest.mark.skipif(keras.__version__ == "3.12.0", reason="Keras 3.16 wrote the layers' configs")
-def test_a_fused_head_that_0_3_saved_opens_with_its_optimizer():
-    fused = keras.saving.load_model(FIXTURES / "fused-head-functional-0.3.keras")
-
-    assert_is_the_stored_fused_head(fused, "functional")
-
-
-def test_weights_of_a_fused_head_that_0_3_saved_load_with_the_optimizer():
+def new_fused_head(kind):
+    """Return a `FusedHead` like the stored one, but untrained."""
     ids = keras.Input((None,), dtype="int32")
-    hidden = keras.layers.Embedding(STORED_VOCAB_SIZE, STORED_HIDDEN_SIZE)(ids)
-    logits = keras.layers.Dense(STORED_VOCAB_SIZE)(hidden)
-    fused = FusedHead(keras.Model(ids, logits))
+    embedding = keras.layers.Embedding(STORED_VOCAB_SIZE, STORED_HIDDEN_SIZE)
+    head = keras.layers.Dense(STORED_VOCAB_SIZE)
+    if kind == "sequential":
+        model = keras.Sequential([ids, embedding, head])
+    else:
+        model = keras.Model(ids, head(embedding(ids)))
+    fused = FusedHead(model)
     perplexity = Perplexity(from_logits=True, mask_token_id=0)
     fused.compile("adam", TokenCrossentropy(mask_token_id=0), metrics=[perplexity])
     fused.optimizer.build(fused.trainable_variables)
+    return fused
 
-    fused.load_weights(FIXTURES / "fused-head-functional-0.3.weights.h5")
 
-    assert_is_the_stored_fused_head(fused, "functional")
+@pytest.mark.skipif(keras.__version__ == "3.12.0", reason="Keras 3.16 wrote the layers' configs")
+@pytest.mark.parametrize("kind", STORED_LOGS)
+def test_a_fused_head_that_0_3_saved_opens_with_its_optimizer_and_saves_anew(kind, tmp_path):
+    fused = keras.saving.load_model(FIXTURES / f"fused-head-{kind}-0.3.keras")
+    fused.save(tmp_path / "anew.keras")
+
+    assert_is_the_stored_fused_head(keras.saving.load_model(tmp_path / "anew.keras"), kind)
+
+
+@pytest.mark.parametrize("kind", STORED_LOGS)
+@pytest.mark.parametrize("suffix", ["weights.h5", "keras"])
+def test_weights_of_a_fused_head_that_0_3_saved_load_with_the_optimizer(kind, suffix):
+    fused = new_fused_head(kind)
+
+    fused.load_weights(FIXTURES / f"fused-head-{kind}-0.3.{suffix}")
+
+    assert_is_the_stored_fused_head(fused, kind)
