@@ -35,6 +35,7 @@ def _taking_data(name: str) -> Function:
     @functools.wraps(getattr(keras.Model, name))
     def method(self: "FusedHead", x: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not name.startswith("predict"):
+            self._update_split()
             self._adopt_compile()
         run = getattr(super(FusedHead, self), name)
         has_own_method = own_methods.is_overridden(self.model, name)
@@ -86,22 +87,34 @@ class FusedHead(keras.Model):
     def __init__(self, model: keras.Model, **kwargs: Any) -> None:
         if not isinstance(model, keras.Model):
             raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
-        patch_keras()
         if isinstance(model, keras.Sequential) and not model.built:
             _build_for_token_ids(model)
-        split = Split(model)
-        for name in _STEP_METHODS:
-            if own_methods.is_overridden(model, name):
-                raise refusals.own_step(model, name)
+        self._wrap(model, **kwargs)
+        self._update_split()
+
+    def _wrap(self, model: keras.Model, **kwargs: Any) -> None:
+        """Do the part of `__init__` that needs no graph, which a model lacks while it is loaded."""
+        patch_keras()
         kwargs.setdefault("dtype", model.dtype_policy)
         kwargs["autocast"] = False  # The model's own layers cast the inputs.
         super().__init__(**kwargs)
         self._has_own_compile = False
         self._nests_model = False
-        self._split = split
+        self._split: Split | None = None
         self.supports_masking = True
         self.built = True
         self.model = model  # From here on, unknown attributes are the model's.
+
+    def _update_split(self) -> Split:
+        """Split the model, unless that is done. A `Sequential` may have gained or lost a layer."""
+        if self._split is not None and self._split.is_of(self.model):
+            return self._split
+        split = Split(self.model)
+        for name in _STEP_METHODS:
+            if own_methods.is_overridden(self.model, name):
+                raise refusals.own_step(self.model, name)
+        self._split = split
+        return split
 
     # The step.
 
@@ -109,6 +122,7 @@ class FusedHead(keras.Model):
         if not (isinstance(inputs, dict) and _STEP_INPUTS in inputs):
             return self.model(inputs, training=training)
         split = self._split
+        assert split is not None  # A step follows a `compile`, which splits the model.
         outputs = split.run_body(inputs[_STEP_INPUTS], training)
         factors = split.factors(hidden=outputs[split.logits_index])
         outputs[split.logits_index] = LazyLogits(
@@ -161,8 +175,9 @@ class FusedHead(keras.Model):
 
     def _compile_checked(self, *args: Any, **kwargs: Any) -> None:
         arguments = _by_name(args, kwargs)
+        logits_index = self._update_split().logits_index
         for_logits = {
-            name: graph.part_for_output(arguments.get(name), self.model, self._split.logits_index)
+            name: graph.part_for_output(arguments.get(name), self.model, logits_index)
             for name in ("loss", "metrics", "weighted_metrics")
         }
         _refuse_what_needs_logits(internals.listed_in(for_logits))
@@ -258,12 +273,10 @@ class FusedHead(keras.Model):
     def from_config(cls, config: dict[str, Any]) -> "FusedHead":
         options = dict(config)
         nests_model = options.pop(weights_files.LAYOUT_KEY, True)
-        saved_model = options.pop("model")
-        model = keras.saving.deserialize_keras_object(saved_model)
-        # Keras 3.16 builds the model only after this method, but the split needs its graph now.
-        if not model.built:
-            model.build_from_config(saved_model.get("build_config"))
-        fused = cls(model, **options)
+        model = keras.saving.deserialize_keras_object(options.pop("model"))
+        # Keras 3.16 builds the model only after this method, so it is too early to split it.
+        fused: FusedHead = cls.__new__(cls)
+        fused._wrap(model, **options)
         fused._nests_model = nests_model
         return fused
 
