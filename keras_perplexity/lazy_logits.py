@@ -16,10 +16,10 @@ from keras_perplexity._backends.arrays import cast, dtype_name, entry_point, rea
 from keras_perplexity._core import keras_consumers
 from keras_perplexity._fused import output_layers
 from keras_perplexity._fused.contract import Operands
-from keras_perplexity._fused.logit_factors import LogitFactors, changed_weights_error
+from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity._fused.operands import build_logits, make_head, read_operands
 from keras_perplexity._keras import internals, masks
-from keras_perplexity._keras.patches import lazy_consumers, patch_keras
+from keras_perplexity._keras.patches import lazy_consumers, patch_keras, running
 
 
 class LazyLogits(LogitFactors):
@@ -84,14 +84,25 @@ class LazyLogits(LogitFactors):
         self.soft_cap = factors.soft_cap
         self.transposed = factors.transposed
         arrays = [self.hidden, self.kernel, self.bias]
+        # torch converts an unknown object through NumPy, which would silently cut the gradient.
         self._has_gradient = backend.name == "torch" and any(map(autodiff.tracks_gradient, arrays))
-        self.has_changed()  # This notes the weights' present version.
+        self._watch_weights()
+
+    @property
+    def _keras_mask(self) -> Array | None:
+        """Keras reads this attribute, and sets it when a layer passes its input's mask on."""
+        return masks.mask_of(self.hidden)
+
+    @_keras_mask.setter
+    def _keras_mask(self, mask: Array | None) -> None:
+        if mask is not None:
+            self.hidden = masks.attach_mask(self.hidden, mask)
 
     @entry_point
     def build(self) -> Array:
         """Return the logits as a tensor, in the dtype of the hidden states and with their mask."""
-        if self.has_changed():
-            raise changed_weights_error()
+        # A loss of built logits keeps no pass, so the metrics will need these weights again.
+        self.copy_weights()
         mask = masks.mask_of(self.hidden)
         operands = read_operands(self)
         hidden = backend.to_tensor(operands.hidden)
@@ -101,10 +112,10 @@ class LazyLogits(LogitFactors):
         head = make_head(
             tensors, self.soft_cap, transposed=bool(self.transposed), dtype=dtype_name(hidden)
         )
-        logits = build_logits(head, tensors)
+        logits = self.if_unchanged(build_logits(head, tensors))
         return logits if mask is None else masks.attach_mask(logits, mask)
 
-    # Through these three, `predict` and any other loss or metric get the built logits.
+    # Through these three, any other code that expects an array gets the built logits.
 
     def __jax_array__(self) -> Array:
         return self.build()
@@ -114,11 +125,10 @@ class LazyLogits(LogitFactors):
         return logits if dtype is None else backend.cast(logits, dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if self._has_gradient:
+        if self._has_gradient and running.now.metrics_call is None:
             raise ValueError(
                 "As a NumPy array, this `LazyLogits` would lose its gradient. Call its `build()` "
-                "for a tensor. In `fit`, a model that returns it takes only `TokenCrossentropy`, "
-                "this package's metrics, and Keras's sparse cross-entropy and accuracy."
+                "for a tensor."
             )
         return np.asarray(read_values(self.build()), dtype)
 
@@ -133,6 +143,7 @@ def _read_variables(hidden: Any, kernel: Any, bias: Any) -> Operands:
     """Take the values of variables now, as a matmul in the running layer would.
 
     Later they may have been updated, and on JAX they are at hand only during the model's call.
+    Under mixed precision Keras casts them to the layer's dtype, and the hidden states follow.
     """
     weight = backend.read_variable(kernel)
     is_autocast = isinstance(kernel, keras.Variable) and dtype_name(weight) != kernel.dtype
@@ -155,7 +166,7 @@ def _prepare_keras() -> bool:
 def _patch_once() -> None:
     patch_keras()
     lazy_consumers.install(
-        LogitFactors, keras_consumers.sparse_crossentropy, keras_consumers.accuracy_inputs
+        LazyLogits, keras_consumers.sparse_crossentropy, keras_consumers.accuracy_inputs
     )
 
 

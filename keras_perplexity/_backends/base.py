@@ -172,9 +172,13 @@ class Autodiff:
         """
         return forward(x, *constants)
 
-    def version(self, x: Array) -> int | None:
-        """Return a number that changes when `x` is changed in place, if there is such a number."""
+    def checksum(self, x: Any) -> Array | None:
+        """Return a small tensor that changes with `x`, if `x` is one that can be overwritten."""
         return None
+
+    def copy_if_trained(self, x: Any) -> Any:
+        """Return `x`, or a copy with its gradient if an optimizer may be about to overwrite it."""
+        return x
 
     def visit_primals(self, visit: Function, *tensors: Array) -> None:
         """Call `visit` on the values that these tracers become when they leave `jax.grad`."""

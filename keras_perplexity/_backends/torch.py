@@ -151,6 +151,9 @@ class _CustomGradient(torch.autograd.Function):
         return x_grad.to(x.dtype), None, None, *[None for _ in constants]
 
 
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
 class TorchAutodiff(Autodiff):
     def tracks_gradient(self, x: Array) -> bool:
         return backend.is_tensor(x) and x.requires_grad and torch.is_grad_enabled()
@@ -160,10 +163,17 @@ class TorchAutodiff(Autodiff):
             return x.detach()
         return x
 
-    def version(self, x: Array) -> int | None:
-        if torch.compiler.is_compiling() or not backend.is_tensor(x) or x.is_inference():
+    def checksum(self, x: Any) -> Array | None:
+        # torch counts the writes to a tensor, but not those of fused optimizers or through `.data`.
+        if not backend.is_tensor(x) or x.is_meta or not x.is_floating_point():
             return None
-        return x._version
+        values = x.detach().to_local() if _is_dtensor(x) else x.detach()
+        # A sum of integers wraps around, and is exact in any order. A wider one would copy `x`.
+        bits = values.view(_INTEGER_OF_SIZE[values.element_size()])
+        return bits.sum(-1, dtype=bits.dtype)
+
+    def copy_if_trained(self, x: Any) -> Any:
+        return x.clone() if self.tracks_gradient(x) else x
 
     def custom_gradient(
         self, forward: Function, backward: Function, x: Array, *constants: Array

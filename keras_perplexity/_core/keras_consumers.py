@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import as_array, cast, entry_point
+from keras_perplexity._backends.arrays import cast, entry_point
 from keras_perplexity._core import shared_pass
 from keras_perplexity._core.inputs import read_batch
-from keras_perplexity._core.needs import needs_of_accuracy
+from keras_perplexity._core.needs import if_one_for_each_token, needs_of_accuracy
 from keras_perplexity._core.tokens import Options, Tokens, score_batch
 from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity._keras import internals, masks
@@ -47,8 +47,9 @@ def sparse_crossentropy(
     masks.carry_mask_out_of_grad(lazy.hidden, masks.attach_private_mask)
     masked_ids = () if settings.ignore_class is None else (int(settings.ignore_class),)
     min_dtype = "float64" if loss.dtype == "float64" else "float32"
-    token_weights = _if_one_for_each_token(sample_weight, lazy)
-    # Keras's reduction rounds the weights to the loss's dtype.
+    token_weights = if_one_for_each_token(sample_weight, lazy)
+    # The gradient is known in advance only if Keras will sum with these very weights. It rounds
+    # them to the loss's dtype.
     has_our_weights = token_weights is sample_weight and loss.dtype == min_dtype
     is_summed = has_our_weights and loss.reduction not in (None, "none")
     options = Options(masked_ids, min_dtype, differentiable=True, is_summed=is_summed)
@@ -76,24 +77,13 @@ def accuracy_inputs(y_true: Any, lazy: LogitFactors, sample_weight: Any) -> Accu
 
     Class 0 wins where the true label has the largest logit, so the accuracy is the same.
     """
-    token_weights = _if_one_for_each_token(sample_weight, lazy)
+    token_weights = if_one_for_each_token(sample_weight, lazy)
     needs = needs_of_accuracy(is_weighted=token_weights is not None)
     request = shared_pass.Request(y_true, token_weights, needs)
-    results = shared_pass.kept_results(lazy, request)
-    if results is None:
-        results = shared_pass.compute(lazy, request).results
+    results = shared_pass.results_for_metric(lazy, request)
     is_top1 = backend.to_tensor(results.is_top1)
     scores = keras.ops.stack([is_top1, 1 - is_top1], axis=-1)
     mask = masks.mask_of(lazy.hidden)
     if mask is not None:
         scores = masks.attach_mask(scores, mask)
     return AccuracyInputs(keras.ops.zeros_like(is_top1), scores)
-
-
-def _if_one_for_each_token(sample_weight: Any, lazy: LogitFactors) -> Any:
-    """Keras aligns weights of fewer axes otherwise than we do, so those mask no row."""
-    if sample_weight is None:
-        return None
-    num_token_axes = len(lazy.shape) - 1
-    has_all_axes = len(as_array(sample_weight, "sample_weight").shape) >= num_token_axes
-    return sample_weight if has_all_axes else None

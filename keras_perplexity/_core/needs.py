@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 import keras
 
+from keras_perplexity._backends.arrays import as_array
 from keras_perplexity._core.tokens import Options
+from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity._keras import internals
 from keras_perplexity._keras.patches.wrapping import Ours
 
@@ -37,13 +39,28 @@ def needs_of_accuracy(*, is_weighted: bool) -> Needs:
     return Needs(masked_ids=(), skips_zero_weights=is_weighted, min_dtype="float32", top1=True)
 
 
-def with_needs_of_metrics(needs: Needs, model: keras.Model) -> Needs:
+def if_one_for_each_token(sample_weight: Any, lazy: LogitFactors) -> Any:
+    """Return the weights by which Keras's own loss and accuracy may skip rows, or else None.
+
+    Keras aligns weights of fewer axes than the tokens otherwise than we do.
+    """
+    if sample_weight is None:
+        return None
+    num_token_axes = len(lazy.shape) - 1
+    has_all_axes = len(as_array(sample_weight, "sample_weight").shape) >= num_token_axes
+    return sample_weight if has_all_axes else None
+
+
+def with_needs_of_metrics(
+    needs: Needs, model: keras.Model, lazy: LogitFactors, sample_weight: Any
+) -> Needs:
     """Add what the model's compiled metrics will need. Any other metric gets built logits."""
     compiled = internals.compiled_with(model)
+    has_token_weights = if_one_for_each_token(sample_weight, lazy) is not None
     for metric in compiled.metrics:
         needs = _with_needs_of(needs, metric, is_weighted=False)
     for metric in compiled.weighted_metrics:
-        needs = _with_needs_of(needs, metric, is_weighted=True)
+        needs = _with_needs_of(needs, metric, is_weighted=has_token_weights)
     return needs
 
 
@@ -53,3 +70,12 @@ def _with_needs_of(needs: Needs, metric: Any, *, is_weighted: bool) -> Needs:
     if isinstance(metric, Ours):  # Ours skip tokens of weight 0 under `metrics=` too.
         return needs.joined_with(needs_of_options(metric._options()))
     return needs
+
+
+def has_metric_of_logits(model: keras.Model) -> bool:
+    """Whether the model is compiled with a metric that no pass can serve."""
+    compiled = internals.compiled_with(model)
+    for metric in compiled.metrics + compiled.weighted_metrics:
+        if not isinstance(metric, Ours) and not internals.is_sparse_accuracy(metric):
+            return True
+    return False

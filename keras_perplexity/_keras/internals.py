@@ -36,7 +36,7 @@ def has_compiled_metrics(model: keras.Model) -> bool:
 
 def compile_arguments(model: keras.Model) -> dict[str, Any] | None:
     """Return the keyword arguments that would compile a model as it is now, if it is compiled."""
-    if not model.compiled:
+    if not getattr(model, "compiled", False):
         return None
     # Under `mixed_float16`, the optimizer has been wrapped to scale the loss.
     return {**model._compile_config.config, "optimizer": model.optimizer}
@@ -77,14 +77,18 @@ class SparseLossSettings(NamedTuple):
 
 
 def sparse_loss_settings(loss: Any) -> SparseLossSettings | None:
-    """Return the settings of Keras's sparse cross-entropy over the last axis, if this is that."""
-    kind = keras.losses.SparseCategoricalCrossentropy
-    if not isinstance(loss, kind) or type(loss).call is not kind.call:
+    """Return the settings of Keras's plain sparse cross-entropy, if this loss object is that.
+
+    Keras wraps the function, or its name, in an object that has the same `call` as the class.
+    """
+    if getattr(loss, "fn", None) is not keras.losses.sparse_categorical_crossentropy:
+        return None
+    if type(loss).call is not keras.losses.SparseCategoricalCrossentropy.call:
         return None
     settings = loss._fn_kwargs
-    if settings.get("axis", -1) != -1:
+    if settings.get("axis", -1) != -1 or settings.get("label_smoothing"):
         return None
-    return SparseLossSettings(settings["from_logits"], settings["ignore_class"])
+    return SparseLossSettings(settings.get("from_logits", False), settings.get("ignore_class"))
 
 
 _ACCURACY_NAMES = ("acc", "accuracy", "sparse_categorical_accuracy", "SparseCategoricalAccuracy")

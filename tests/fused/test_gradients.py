@@ -27,7 +27,6 @@ from support.helpers import (
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
 
-
 MASK_ID = -100
 
 # A float32 gradient inherits the error of `exp` on large logits. A bfloat16 one has 8 bits.

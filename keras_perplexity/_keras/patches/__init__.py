@@ -3,14 +3,16 @@
 That happens when the first of our metrics, losses or `LazyLogits` is made, and not on import. A
 model that uses none of them sees no change. Each module states the problem that it solves:
 
-    metric_weights   `Model.compute_metrics`
-    running          `Model.compute_loss`
-    jax_masks        `Model.stateless_call`, on JAX
-    state_trees      `Model.get_state_tree` and `set_state_tree`
-    rnn_masks        `Model.make_train_function` and `make_test_function`
-    class_weight     `Model.fit` and `compute_loss`
-    nan_loss         `Model.make_train_function`, `make_test_function` and `get_metrics_result`
-    lazy_consumers   Keras's sparse cross-entropy and accuracy, once a `LazyLogits` exists
+    metric_weights   gives our metrics the weights of 0 that mark padding
+    running          tells our loss which model's metrics will follow it
+    jax_masks        keeps the mask for our metrics in a JAX training step
+    rnn_masks        lets recurrent layers pass a mask on, in Keras 3.16.0
+    class_weight     refuses `class_weight` for sequences
+    nan_loss         names the cause of a NaN from our loss
+    state_trees      gives our metrics' variables distinct paths
+    lazy_consumers   lets Keras's losses, metrics and `predict` take a `LazyLogits`, once one exists
+
+Keras asks whether a model overrides `compile` or `train_step`, so those must never be wrapped.
 """
 
 import functools

@@ -1,6 +1,7 @@
-"""Lets Keras's own sparse cross-entropy and accuracy take `LazyLogits` without building them.
+"""Lets Keras's own losses, metrics and `predict` take `LazyLogits`.
 
-For any other `y_pred`, both do exactly what they did.
+The sparse cross-entropy and the sparse accuracy get their figures without logits. The others get
+built logits. With any other `y_pred`, all do exactly what they did.
 """
 
 from typing import Any
@@ -12,20 +13,23 @@ from keras_perplexity._keras import internals
 from keras_perplexity._keras.patches.wrapping import wrap_method
 
 
-def install(lazy_class: type, compute_loss: Function, accuracy_inputs: Function) -> None:
-    """The two functions come from the layers above, which compute with `LazyLogits`.
+def install(lazy_class: Any, sparse_crossentropy: Function, accuracy_inputs: Function) -> None:
+    """The arguments come from the layers above, which compute with `LazyLogits`.
 
     Args:
-        compute_loss: Stands in for the loss's `__call__`.
+        sparse_crossentropy: Stands in for that loss's `__call__`.
         accuracy_inputs: Returns labels and scores that have the same accuracy, from the arguments
             of `update_state`.
     """
 
+    def built(x: Any) -> Any:
+        return x.build() if isinstance(x, lazy_class) else x
+
     def wrap_loss(method: Function) -> Function:
         def call(self: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
             if isinstance(y_pred, lazy_class) and internals.sparse_loss_settings(self) is not None:
-                return compute_loss(self, y_true, y_pred, sample_weight)
-            return method(self, y_true, y_pred, sample_weight)
+                return sparse_crossentropy(self, y_true, y_pred, sample_weight)
+            return method(self, y_true, built(y_pred), sample_weight)
 
         return call
 
@@ -35,10 +39,20 @@ def install(lazy_class: type, compute_loss: Function, accuracy_inputs: Function)
         ) -> Any:
             if isinstance(y_pred, lazy_class) and internals.is_sparse_accuracy(self):
                 y_true, y_pred = accuracy_inputs(y_true, y_pred, sample_weight)
-            return method(self, y_true, y_pred, sample_weight)
+            return method(self, y_true, built(y_pred), sample_weight)
 
         return update_state
 
-    wrap_method(keras.losses.SparseCategoricalCrossentropy, "__call__", wrap_loss)
-    # The accuracy's class, and the wrapper that Keras puts around its function, inherit this.
+    def wrap_predict_step(method: Function) -> Function:
+        def predict_step(*args: Any, **kwargs: Any) -> Any:
+            outputs = method(*args, **kwargs)
+            if not any(isinstance(x, lazy_class) for x in keras.tree.flatten(outputs)):
+                return outputs
+            return keras.tree.map_structure(built, outputs)
+
+        return predict_step
+
+    wrap_method(keras.losses.Loss, "__call__", wrap_loss)
+    # The accuracy's class, and the wrapper that Keras puts around any function, inherit this.
     wrap_method(keras.metrics.MeanMetricWrapper, "update_state", wrap_metric)
+    wrap_method(keras.Model, "predict_step", wrap_predict_step)

@@ -17,7 +17,7 @@ from keras_perplexity._keras.patches.wrapping import Ours, before_steps, has_our
 
 
 def install() -> None:
-    before_steps(_refuse_softmax)
+    before_steps(_refuse_softmax, kinds=("train", "test"))
     wrap_method(keras.Model, "get_metrics_result", _warning_of_nan)
 
 
@@ -39,7 +39,7 @@ def _warning_of_nan(method: Function) -> Function:
         # Each step calls this too, and must not wait for the device. Keras calls it once more at
         # the end of an epoch or an evaluation.
         is_inside_step = now.metrics_call is not None
-        if not is_inside_step and _is_nan(logs.get("loss")) and has_our_loss(self):
+        if not is_inside_step and has_our_loss(self) and _is_nan(logs.get("loss")):
             warn(
                 "The loss is NaN. Either the model has diverged, or a compiled step gave "
                 "`TokenCrossentropy` bad input: the output of a softmax in place of logits, a "

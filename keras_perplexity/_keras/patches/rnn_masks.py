@@ -1,7 +1,8 @@
 """Lets recurrent layers pass a mask on, in a model that is compiled with our loss or metrics.
 
-Keras 3.16.0 marks `LSTM`, `GRU` and `SimpleRNN` as not supporting masks, though they do. The mask
-of `Embedding(mask_zero=True)` then ends at the first of them, and the padding would be scored.
+Keras 3.16.0 marks its recurrent layers, `Bidirectional` and `TimeDistributed` as not supporting
+masks, though they do. The mask of `Embedding(mask_zero=True)` then ends at the first of them, and
+the padding would be scored. The mark is put back as other releases of Keras have it.
 """
 
 from typing import Any
@@ -16,46 +17,41 @@ from keras_perplexity._keras.patches.wrapping import (
     wrap_method,
 )
 
-_DROPS_RNN_MASKS = keras.__version__ == "3.16.0"
+_IS_AFFECTED_KERAS = keras.__version__ == "3.16.0"
+_AFFECTED_LAYERS = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed)
 
 
 def install() -> None:
-    if not _DROPS_RNN_MASKS:
+    if not _IS_AFFECTED_KERAS:
         return
-    before_steps(_restore_masks)
+    before_steps(_restore_masks, kinds=("train", "test", "predict"))
     if backend.name == "tensorflow":
-        wrap_method(keras.Model, "compute_loss", _refusing_late_layers)
+        wrap_method(keras.Model, "__call__", _repeating_after_late_layers)
 
 
 def _restore_masks(model: keras.Model) -> None:
-    if has_our_loss_or_metric(model):
-        for layer in _layers_that_drop_masks(model):
-            layer.supports_masking = True
+    for layer in _layers_to_restore(model):
+        layer.supports_masking = True
 
 
-def _layers_that_drop_masks(model: keras.Model) -> list[keras.Layer]:
+def _layers_to_restore(model: keras.Model) -> list[keras.Layer]:
+    if not has_our_loss_or_metric(model):
+        return []
     layers = internals.all_layers(model)
-    return [x for x in layers if isinstance(x, keras.layers.RNN) and not x.supports_masking]
+    return [x for x in layers if isinstance(x, _AFFECTED_LAYERS) and not x.supports_masking]
 
 
-def _refusing_late_layers(method: Function) -> Function:
+def _repeating_after_late_layers(method: Function) -> Function:
     """TensorFlow builds a model only in its first step, and a `build` may make recurrent layers.
 
-    By the time that those can be found, the mask is lost.
+    By the time that those can be found, the mask is lost. So that one call is made again.
     """
 
-    def compute_loss(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
-        if has_our_loss_or_metric(self) and _lost_a_mask(self):
-            _restore_masks(self)
-            raise ValueError(
-                "Keras 3.16.0 has dropped the mask of the padding at a recurrent layer that was "
-                "made during this step. Run it again, or call the model on one batch beforehand."
-            )
+    def call(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        outputs = method(self, *args, **kwargs)
+        if not _layers_to_restore(self):
+            return outputs
+        _restore_masks(self)
         return method(self, *args, **kwargs)
 
-    return compute_loss
-
-
-def _lost_a_mask(model: keras.Model) -> bool:
-    makes_masks = any(getattr(x, "mask_zero", False) for x in internals.all_layers(model))
-    return makes_masks and bool(_layers_that_drop_masks(model))
+    return call

@@ -22,8 +22,8 @@ def wrap_method(owner: type, name: str, wrap: Callable[[Function], Function]) ->
     setattr(owner, name, functools.wraps(method)(wrap(method)))
 
 
-def before_steps(prepare: Callable[[keras.Model], None]) -> None:
-    """Have `fit`, `evaluate` and their kin for one batch call `prepare(model)` first."""
+def before_steps(prepare: Callable[[keras.Model], None], kinds: tuple[str, ...]) -> None:
+    """Call `prepare(model)` before any run of steps of these kinds: train, test or predict."""
 
     def wrap(method: Function) -> Function:
         def make_function(self: keras.Model, *args: object, **kwargs: object) -> object:
@@ -32,8 +32,8 @@ def before_steps(prepare: Callable[[keras.Model], None]) -> None:
 
         return make_function
 
-    wrap_method(keras.Model, "make_train_function", wrap)
-    wrap_method(keras.Model, "make_test_function", wrap)
+    for kind in kinds:
+        wrap_method(keras.Model, f"make_{kind}_function", wrap)
 
 
 def has_our_loss(model: keras.Model) -> bool:
