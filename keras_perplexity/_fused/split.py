@@ -41,6 +41,7 @@ class Split:
             raise refusals.own_call(model)
         _check_regularizer(model)
         self.logits_index, self._tail = _find_logits(model)
+        self._model_outputs = list(model.outputs)
         outputs = list(model.outputs)
         del outputs[self.logits_index]
         if any(graph.depends_on(output, self._tail.logits) for output in outputs):
@@ -48,6 +49,10 @@ class Split:
         outputs.insert(self.logits_index, self._tail.hidden)
         self._body = keras.Model(graph.graph_inputs(model), outputs)
         self._output_structure = keras.tree.map_structure(lambda _: 0, graph.graph_outputs(model))
+
+    def is_of(self, model: keras.Model) -> bool:
+        """Whether the model still has the graph that was split."""
+        return list(map(id, model.outputs)) == list(map(id, self._model_outputs))
 
     @property
     def layers(self) -> list[keras.Layer]:

@@ -6,7 +6,7 @@
 import re
 
 import pytest
-from support.helpers import only, python
+from support.helpers import ROOT, only, python
 
 pytestmark = [pytest.mark.example, pytest.mark.download]
 
@@ -35,11 +35,13 @@ def test_the_score_file_example_scores_english_and_draws_a_plot(tmp_path):
 
 
 @pytest.mark.hub
-def test_the_lora_example_trains_the_plain_model_through_its_fused_head():
-    output = python("examples/fine_tune_lora.py")
+@pytest.mark.needs("grain")
+def test_the_lora_example_trains_on_text_and_leaves_a_checkpoint_for_the_plain_model(tmp_path):
+    output = python(ROOT / "examples" / "fine_tune_lora.py", cwd=tmp_path)
 
     before = printed_figure("Before: perplexity", output)
     after = printed_figure("After: perplexity", output)
     plain = printed_figure("The plain model: perplexity", output)
     assert after < before
     assert after == pytest.approx(plain, rel=PRINTED_RTOL)
+    assert "Answer: day 5 of" in output

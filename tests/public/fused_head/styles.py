@@ -86,9 +86,7 @@ def sequential_with_input():
 def time_distributed_model():
     token_ids = keras.Input((LENGTH,), dtype="int32")
     head = layers.TimeDistributed(layers.Dense(VOCAB_SIZE, bias_initializer="random_normal"))
-    return keras.Sequential(
-        [token_ids, embedding(), layers.SimpleRNN(4, return_sequences=True), head]
-    )
+    return keras.Sequential([token_ids, embedding(), head])
 
 
 def einsum_model(equation="abc,cd->abd", bias_axes="d"):

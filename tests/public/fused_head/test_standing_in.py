@@ -79,6 +79,16 @@ def test_it_has_the_layers_and_shapes_of_the_model(model):
     assert fused.compute_output_shape((2, styles.LENGTH)) == (2, styles.LENGTH, VOCAB_SIZE)
 
 
+def test_it_follows_a_sequential_that_gains_a_layer(model):
+    fused = FusedHead(model)
+    compile_with(fused, "perplexity")
+
+    fused.add(layers.Dense(VOCAB_SIZE, kernel_initializer="random_normal"))
+
+    expected = oracle.perplexity(VALID_LABELS, array(model(TOKEN_IDS)))
+    assert_close(logs_of(fused)["perplexity"], expected, rtol=MODEL_RTOL)
+
+
 def test_it_prints_the_summary_of_the_model(model, capsys):
     model.summary()
     expected = capsys.readouterr().out

@@ -63,7 +63,8 @@ def our_loss_and_every_metric():
 
 def run_one_epoch(model, compile_arguments, *, labels, train):
     model.compile(optimizer=keras.optimizers.SGD(learning_rate=0.5), **compile_arguments)
-    data = {"x": TOKEN_IDS, "y": labels, "sample_weight": SAMPLE_WEIGHT}
+    weights_of_each_output = keras.tree.map_structure(lambda _: SAMPLE_WEIGHT, labels)
+    data = {"x": TOKEN_IDS, "y": labels, "sample_weight": weights_of_each_output}
     # The NumPy backend cannot train, so there the models are only evaluated.
     if train and BACKEND != "numpy":
         logs = model.fit(**data, shuffle=False, **BATCHES).history
@@ -175,7 +176,7 @@ def test_each_reduction_of_the_keras_loss_gives_what_it_gives_the_plain_model(re
 
     # Keras cannot train on a loss that is not reduced.
     train = reduction is not None
-    plain, fused = run_twins(styles.dense_model, make_arguments, train=train)
+    plain, fused = run_twins(styles.sequential_with_input, make_arguments, train=train)
 
     assert_same_outcome(fused, plain)
 
