@@ -65,6 +65,7 @@ lm.fit(
     validation_data=(validation_texts,),
     batch_size=BATCH_SIZE,
     epochs=3,
+    shuffle=False,  # KerasHub does not shuffle text, so `make_texts` has done that.
     callbacks=[save_best, stop_early],
     verbose=2,
 )

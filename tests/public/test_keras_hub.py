@@ -134,7 +134,7 @@ def test_a_fused_head_trains_with_the_compile_that_the_model_came_with():
     model = tiny_keras_hub.gpt2()
     loss_before = model.evaluate(TEXTS, return_dict=True, verbose=0)["loss"]
 
-    history = FusedHead(model).fit(TEXTS, verbose=0).history
+    history = FusedHead(model).fit(TEXTS, shuffle=False, verbose=0).history
 
     assert history.keys() == {"loss", "sparse_categorical_accuracy"}
     assert_close(history["loss"], loss_before)
@@ -186,8 +186,9 @@ def fine_tune(lm, folder):
         keras.callbacks.ModelCheckpoint(checkpoint, save_weights_only=True),
         keras.callbacks.LambdaCallback(on_epoch_end=generate),
     ]
-    validation_data = (TEXTS[:1],)
-    fit = lm.fit(TEXTS, validation_data=validation_data, epochs=2, callbacks=callbacks, verbose=0)
+    fit = lm.fit(
+        TEXTS, validation_data=(TEXTS[:1],), epochs=2, shuffle=False, callbacks=callbacks, verbose=0
+    )
     return Tuned(lm, fit.history, checkpoint, generated)
 
 
