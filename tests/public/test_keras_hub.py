@@ -187,7 +187,12 @@ def fine_tune(lm, folder):
         keras.callbacks.LambdaCallback(on_epoch_end=generate),
     ]
     fit = lm.fit(
-        TEXTS, validation_data=(TEXTS[:1],), epochs=2, shuffle=False, callbacks=callbacks, verbose=0
+        TEXTS,
+        validation_data=(TEXTS[:1],),
+        epochs=2,
+        shuffle=False,
+        callbacks=callbacks,
+        verbose=0,
     )
     return Tuned(lm, fit.history, checkpoint, generated)
 

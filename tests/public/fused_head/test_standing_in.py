@@ -161,5 +161,6 @@ def test_it_exports_the_model_before_any_call(model, tmp_path):
 
     FusedHead(model).export(tmp_path / "exported", verbose=False)
 
-    served = tf.saved_model.load(tmp_path / "exported").serve(TOKEN_IDS.astype("int32"))
+    exported = tf.saved_model.load(tmp_path / "exported")
+    served = exported.serve(TOKEN_IDS.astype("int32"))
     assert_close(served, array(model(TOKEN_IDS)), atol=LOGITS_ATOL)

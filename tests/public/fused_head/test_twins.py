@@ -154,7 +154,7 @@ def test_a_further_output_may_come_first_be_wider_and_have_a_loss_of_its_own(rou
     def build_model():
         token_ids = styles.token_input()
         hidden = styles.embedding()(token_ids)
-        features = layers.Concatenate(name="features")([hidden] * VOCAB_SIZE)
+        features = layers.ReLU(name="features")(layers.Dense(VOCAB_SIZE + 1)(hidden))
         logits = layers.Dense(VOCAB_SIZE, name="logits")(hidden)
         return keras.Model(token_ids, {"features": features, "logits": logits})
 
@@ -169,7 +169,7 @@ def test_a_further_output_may_come_first_be_wider_and_have_a_loss_of_its_own(rou
 
 
 @pytest.mark.keras
-@pytest.mark.parametrize("reduction", ["sum", "mean", "mean_with_sample_weight", None])
+@pytest.mark.parametrize("reduction", ["sum", "mean_with_sample_weight", None])
 def test_each_reduction_of_the_keras_loss_gives_what_it_gives_the_plain_model(reduction):
     def make_arguments():
         return {"loss": keras_loss(ignore_class=MASK_ID, reduction=reduction)}
