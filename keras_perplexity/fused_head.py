@@ -87,6 +87,8 @@ class FusedHead(keras.Model):
     def __init__(self, model: keras.Model, **kwargs: Any) -> None:
         if not isinstance(model, keras.Model):
             raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
+        if isinstance(model, FusedHead):
+            raise ValueError("`model` is a `FusedHead` already. Use it as it is.")
         if isinstance(model, keras.Sequential) and not model.built:
             _build_for_token_ids(model)
         self._wrap(model, **kwargs)

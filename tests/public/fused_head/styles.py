@@ -86,7 +86,7 @@ def sequential_with_input():
 def time_distributed_model():
     token_ids = keras.Input((LENGTH,), dtype="int32")
     head = layers.TimeDistributed(layers.Dense(VOCAB_SIZE, bias_initializer="random_normal"))
-    return keras.Sequential([token_ids, embedding(), head])
+    return keras.Sequential([token_ids, embedding(mask_zero=True), head])
 
 
 def einsum_model(equation="abc,cd->abd", bias_axes="d"):

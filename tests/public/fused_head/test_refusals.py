@@ -293,6 +293,11 @@ def test_an_ending_that_is_no_plain_matmul_is_refused(build_model):
     assert "LazyLogits" in line_in_refusal(build_model(), "it ends in")
 
 
+def test_a_fused_head_is_not_wrapped_again():
+    with pytest.raises(ValueError, match="is a `FusedHead` already"):
+        FusedHead(FusedHead(plain_model()))
+
+
 def test_an_unbuilt_sequential_that_takes_no_ids_is_asked_for_its_input():
     model = keras.Sequential([layers.LSTM(4, return_sequences=True), layers.Dense(VOCAB_SIZE)])
 

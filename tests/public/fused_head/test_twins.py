@@ -210,10 +210,11 @@ def global_dtype_policy(policy):
 
 
 @trains
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-def test_mixed_precision_matches_the_plain_model(policy):
-    build_model = functools.partial(language_model, vocabulary=VOCAB_SIZE)
-
+@pytest.mark.parametrize(
+    ("policy", "build_model"),
+    [("mixed_float16", styles.einsum_model), ("mixed_bfloat16", styles.time_distributed_model)],
+)
+def test_mixed_precision_matches_the_plain_model(policy, build_model):
     with global_dtype_policy(policy):
         plain, fused = run_twins(build_model)
 
