@@ -89,13 +89,6 @@ class FusedHead(keras.Model):
             raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
         if isinstance(model, FusedHead):
             raise ValueError("`model` is a `FusedHead` already. Use it as it is.")
-        if isinstance(model, keras.Sequential) and not model.built:
-            _build_for_token_ids(model)
-        self._wrap(model, **kwargs)
-        self._update_split()
-
-    def _wrap(self, model: keras.Model, **kwargs: Any) -> None:
-        """Do the part of `__init__` that needs no graph, which a model lacks while it is loaded."""
         patch_keras()
         kwargs.setdefault("dtype", model.dtype_policy)
         kwargs["autocast"] = False  # The model's own layers cast the inputs.
@@ -106,6 +99,12 @@ class FusedHead(keras.Model):
         self.supports_masking = True
         self.built = True
         self.model = model  # From here on, unknown attributes are the model's.
+
+        if graph.is_being_loaded(model):  # It has no graph yet, so it is split at its first use.
+            return
+        if isinstance(model, keras.Sequential) and not model.built:
+            _build_for_token_ids(model)
+        self._update_split()
 
     def _update_split(self) -> Split:
         """Split the model, unless that is done. A `Sequential` may have gained or lost a layer."""
@@ -276,9 +275,7 @@ class FusedHead(keras.Model):
         options = dict(config)
         nests_model = options.pop(weights_files.LAYOUT_KEY, True)
         model = keras.saving.deserialize_keras_object(options.pop("model"))
-        # Keras 3.16 builds the model only after this method, so it is too early to split it.
-        fused: FusedHead = cls.__new__(cls)
-        fused._wrap(model, **options)
+        fused = cls(model, **options)
         fused._nests_model = nests_model
         return fused
 

@@ -62,6 +62,16 @@ def is_graph(model: keras.Model) -> bool:
     return _call_name(model) == "Functional.call"
 
 
+def is_being_loaded(model: keras.Model) -> bool:
+    """Whether this is a `Sequential` that has an `Input`, and is still not built.
+
+    Keras 3.16 builds a loaded model only after the `from_config` of whatever holds it.
+    """
+    if not isinstance(model, keras.Sequential) or model.built or not model.layers:
+        return False
+    return isinstance(model._layers[0], keras.layers.InputLayer)
+
+
 def graph_inputs(model: keras.Model) -> Any:
     """Return the symbolic inputs of a model, in their structure, or None if it has none."""
     return getattr(_functional(model), "input", None)

@@ -11,6 +11,8 @@ HIDDEN_SIZE = 8
 PADDING_ID = 0
 MASK_ID = -100
 
+# Keras 3.16 gives this warning while it builds a model with `TimeDistributed` after a mask.
+ignores_dropped_masks = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 needs_reversible_embedding = pytest.mark.skipif(
     not hasattr(layers, "ReversibleEmbedding"), reason="This Keras has no `ReversibleEmbedding`."
 )

@@ -13,7 +13,7 @@ from support.tiny_keras import evaluate_logs
 
 from keras_perplexity import FusedHead, Perplexity
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, styles.ignores_dropped_masks]
 
 # A file holds LoRA's product merged into the kernel, which rounds once more.
 LOGITS_ATOL = 1e-6

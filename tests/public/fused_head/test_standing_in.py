@@ -67,7 +67,7 @@ def test_its_own_compile_and_the_models_stay_apart(model):
 
 def test_without_any_compile_keras_asks_for_one(model):
     with pytest.raises(ValueError, match=r"must call `compile\(\)`"):
-        logs_of(FusedHead(model))
+        FusedHead(model).test_on_batch(TOKEN_IDS, VALID_LABELS)
 
 
 def test_it_has_the_layers_and_shapes_of_the_model(model):

@@ -38,6 +38,8 @@ from support.helpers import (
 from keras_perplexity import BitsPerByte, FusedHead, Perplexity, TokenCrossentropy
 from keras_perplexity._kernels import routing
 
+pytestmark = styles.ignores_dropped_masks
+
 # The two models add the same float32 terms in another order, over two steps of training.
 FLOAT32_TOLERANCE = 1e-5
 # The plain model rounds its logits to 16 bits, which the fused one does not.
