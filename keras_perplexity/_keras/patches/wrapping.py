@@ -33,7 +33,9 @@ def before_steps(prepare: Callable[[keras.Model], None], kinds: tuple[str, ...])
         return make_function
 
     for kind in kinds:
-        wrap_method(keras.Model, f"make_{kind}_function", wrap)
+        name = f"make_{kind}_function"
+        if hasattr(keras.Model, name):  # The NumPy backend cannot train.
+            wrap_method(keras.Model, name, wrap)
 
 
 def has_our_loss(model: keras.Model) -> bool:
