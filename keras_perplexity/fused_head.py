@@ -170,7 +170,11 @@ class FusedHead(keras.Model):
         if self._has_own_compile or wanted is None:
             return
         adopted = internals.compile_arguments(self)
-        if adopted is None or any(adopted[name] is not wanted[name] for name in wanted):
+        if adopted is not None and all(adopted[name] is wanted[name] for name in wanted):
+            return
+        # `fit` may be called outside the scope of TensorFlow's strategy, but `compile` may not.
+        strategy = getattr(self, "distribute_strategy", None)
+        with contextlib.nullcontext() if strategy is None else strategy.scope():
             # The model's optimizer already scales the loss, if it is meant to.
             self._compile_checked(**wanted, auto_scale_loss=False)
 

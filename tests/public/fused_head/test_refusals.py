@@ -141,6 +141,7 @@ def capped_twice():
     return followed_by(lambda logits: keras.ops.tanh(keras.ops.tanh(logits / 2) * 2 / 3) * 3)
 
 
+@pytest.mark.filterwarnings("ignore:`custom_gradient` for the numpy backend")
 @pytest.mark.parametrize(
     ("build_model", "reason"),
     [
