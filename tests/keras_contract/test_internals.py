@@ -10,7 +10,7 @@ from support import oracle
 from support.helpers import array, assert_close, language_model, padded_text, tensor, trains
 from support.tiny_keras import fit_logs, frozen_optimizer
 
-from keras_perplexity import Perplexity, TokenCrossentropy
+from keras_perplexity import Perplexity
 from keras_perplexity._keras.internals import is_building, is_stateless
 from keras_perplexity._keras.masks import attach_mask, mask_of
 
@@ -52,7 +52,7 @@ def test_a_mask_that_was_attached_is_read_back():
     np.testing.assert_array_equal(array(mask_of(masked_values)), mask)
 
 
-# Two faults of Keras's own, which no metric can see. When one is mended, change the FAQ.
+# Two faults of Keras's own, for which there are patches. When one is mended, remove its patch.
 
 
 @trains
@@ -74,15 +74,19 @@ def test_recurrent_layers_drop_the_mask_only_in_keras_3_16_0(layer_name):
 
 @trains
 def test_class_weight_gives_each_sequence_the_weight_of_where_its_largest_label_stands():
+    seen_weights = []
+
+    class NotingWeights(keras.losses.Loss):
+        def __call__(self, y_true, y_pred, sample_weight=None):
+            seen_weights.append(sample_weight)
+            return keras.ops.mean(y_pred)
+
     model = language_model()
-    metric = Perplexity(from_logits=True)
-    model.compile(frozen_optimizer(), TokenCrossentropy(), weighted_metrics=[metric])
+    model.compile(frozen_optimizer(), NotingWeights(), run_eagerly=True)
     class_weights = np.arange(1.0, VOCAB_SIZE + 1)
+
+    fit_logs(model, INPUTS, LABELS, class_weight=dict(enumerate(class_weights)), shuffle=False)
+
     # Keras takes each sequence of labels for a one-hot vector, whose class is its argmax.
     supposed_classes = LABELS.argmax(axis=-1)
-    sequence_weights = class_weights[supposed_classes]
-
-    logs = fit_logs(model, INPUTS, LABELS, class_weight=dict(enumerate(class_weights)))
-
-    expected = oracle.perplexity(LABELS, array(model(INPUTS)), weights=sequence_weights[:, None])
-    assert_close(logs["perplexity"], expected)
+    assert_close(seen_weights[-1], class_weights[supposed_classes])

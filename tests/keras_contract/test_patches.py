@@ -55,13 +55,12 @@ def compile_model(model, metrics, **options):
 
 
 @only("numpy")
-def test_importing_the_package_and_making_a_loss_change_nothing_in_keras():
+def test_importing_the_package_changes_nothing_in_keras():
     script = """
 import keras
 attributes_before = dict(vars(keras.Model))
 
 import keras_perplexity
-keras_perplexity.TokenCrossentropy()
 
 print(attributes_before == dict(vars(keras.Model)))
 """

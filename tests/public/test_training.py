@@ -248,7 +248,8 @@ def test_a_diverged_model_reports_nan_and_keeps_training():
     output_layer.bias.assign(np.full(VOCAB_SIZE, np.nan))
     model.compile(optimizer="sgd", loss=TokenCrossentropy(), metrics=[Perplexity(from_logits=True)])
 
-    history = model.fit(INPUTS, LABELS, epochs=2, verbose=0).history
+    with pytest.warns(UserWarning, match="The loss is NaN. Either the model has diverged"):
+        history = model.fit(INPUTS, LABELS, epochs=2, verbose=0).history
 
     assert_close(history["perplexity"], [math.nan, math.nan])
 
@@ -274,9 +275,9 @@ def test_evaluate_names_the_cause_of_nan():
 @ignore_array_warning
 def test_a_softmax_model_scored_as_logits_gives_nan_and_a_warning_on_jax():
     model = language_model(activation="softmax")
-    model.compile(loss=TokenCrossentropy(), metrics=[Perplexity(from_logits=True)])
+    model.compile(loss=keras_loss(), metrics=[Perplexity(from_logits=True)])
 
     with pytest.warns(UserWarning, match="holds probabilities"):
         logs = evaluate(model)
 
-    assert np.isnan(list(logs.values())).all()
+    assert math.isnan(logs["perplexity"])
