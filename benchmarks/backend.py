@@ -5,12 +5,12 @@ A process can have only one backend, which `KERAS_BACKEND` picks. No other frame
 
 import importlib
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
 
-Array: TypeAlias = Any
+type Array = Any
 """A tensor of the active backend."""
 
 BACKEND = keras.backend.backend()

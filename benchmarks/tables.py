@@ -4,11 +4,11 @@ Each section has a function here that takes one row and returns its cells, by co
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 from records import BatchRow, StepRow, UpdateRow, WorkRow, format_shape
 
-Cells: TypeAlias = dict[str, str]
+type Cells = dict[str, str]
 
 MS_PER_SECOND = 1000
 # Three significant digits would write a time from this value on with an exponent.

@@ -33,7 +33,7 @@ def _taking_data(name: str) -> Function:
     """Return Keras's method `name`, after whatever the model's class does first with the data."""
 
     @functools.wraps(getattr(keras.Model, name))
-    def method(self: "FusedHead", x: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def method(self: FusedHead, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not name.startswith("predict"):
             self._update_split()
             self._adopt_compile()
@@ -50,7 +50,7 @@ def _of_the_model(name: str) -> Function:
     """Return a method that calls the model's, in place of one that every Keras model has."""
 
     @functools.wraps(getattr(keras.Model, name))
-    def method(self: "FusedHead", *args: Any, **kwargs: Any) -> Any:
+    def method(self: FusedHead, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.model, name)(*args, **kwargs)
 
     return method
@@ -275,7 +275,7 @@ class FusedHead(keras.Model):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "FusedHead":
+    def from_config(cls, config: dict[str, Any]) -> FusedHead:
         options = dict(config)
         nests_model = options.pop(weights_files.LAYOUT_KEY, True)
         model = keras.saving.deserialize_keras_object(options.pop("model"))

@@ -1,7 +1,7 @@
 """`TokenCrossentropy`: a Keras loss that gets each token's loss the way the metrics do."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import keras
 
@@ -48,9 +48,6 @@ def _sum_over_tokens(tokens: Tokens) -> _Sums:
         num_unmasked=accurate_sum(cast(tokens.unmasked, dtype_name(tokens.weights))),
         weight=accurate_sum(tokens.weights),
     )
-
-
-_Summary = TypeVar("_Summary", _Unreduced, _Sums)
 
 
 @keras.saving.register_keras_serializable(package="keras_perplexity")
@@ -150,7 +147,9 @@ class TokenCrossentropy(StepAwareLoss):
         computed = Predictions(Losses(losses, vocab_size), predictions.mask)
         return self._reduce(read_batch(labels, computed, sample_weight, from_logits=True))
 
-    def _score(self, batch: Batch, summarize: Callable[[Tokens], _Summary]) -> _Summary:
+    def _score[Summary: (_Unreduced, _Sums)](
+        self, batch: Batch, summarize: Callable[[Tokens], Summary]
+    ) -> Summary:
         """Return the summary as tensors of the loss's dtype, on the device of the predictions."""
         summary = score_batch(batch, self._options(), summarize)
         like = batch.source.main_array

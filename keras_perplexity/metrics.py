@@ -155,7 +155,7 @@ class NatsPerUnit(StepAwareMetric):
             super().reset_state()
 
     @entry_point
-    def merge_state(self, metrics: Iterable["NatsPerUnit"]) -> None:
+    def merge_state(self, metrics: Iterable[NatsPerUnit]) -> None:
         """Add the totals of other instances of this metric, which stay unchanged."""
         others = [metrics] if isinstance(metrics, keras.metrics.Metric) else list(metrics)
         for other in others:

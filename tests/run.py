@@ -1,4 +1,4 @@
-"""Set up `.venv` and run every test on every backend. Needs only Python 3.11 or later.
+"""Set up `.venv` and run every test on every backend. Needs only Python 3.14.
 
 Arguments go to pytest: `python tests/run.py -k loss`.
 
@@ -20,10 +20,10 @@ VENV = ROOT / ".venv"
 SCRIPTS_FOLDER = "Scripts" if os.name == "nt" else "bin"
 PYTHON = VENV / SCRIPTS_FOLDER / "python"
 
-# Some jobs need other versions than those in the environment. Each of these sets of requirements
-# is installed in a folder of the same name, which such a job puts first on its path.
-OLDEST_KERAS = "keras==3.12.0"
-KERAS_HUB = "keras==3.15.1 keras-hub==0.32.0"  # KerasHub does not import on Keras 3.16.
+# KerasHub does not import on Keras 3.16, so it comes with the oldest Keras that we support. Both are
+# installed in a folder of their own, which a job puts first on its path.
+KERAS_HUB_REQUIREMENTS = ["keras==3.15.1", "keras-hub==0.32.0"]
+KERAS_HUB_FOLDER = VENV / "keras-hub"
 
 BACKENDS = ["torch", "tensorflow", "jax"]
 MAX_PARALLEL_JOBS = 4
@@ -41,7 +41,7 @@ class Job:
     title: str
     backend: str
     marks: str
-    requirements: str | None = None
+    with_keras_hub: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +62,9 @@ def pip_install(*arguments):
 def set_up_environment():
     if not (VENV / "pyvenv.cfg").exists():
         venv.create(VENV, with_pip=True)
-    pip_install("pip>=25.1")  # Older versions lack `--group`.
     pip_install("--group", "test", "--editable", ".")
-    for requirements in (OLDEST_KERAS, KERAS_HUB):
-        folder = VENV / requirements
-        if not folder.exists():
-            pip_install("--no-deps", "--target", folder, *requirements.split())
+    if not KERAS_HUB_FOLDER.exists():
+        pip_install("--no-deps", "--target", KERAS_HUB_FOLDER, *KERAS_HUB_REQUIREMENTS)
 
 
 def list_jobs():
@@ -82,19 +79,13 @@ def list_jobs():
     for backend in BACKENDS:
         jobs.append(Job("real installs", backend, marks="install"))
     for backend in BACKENDS:
-        jobs.append(Job("KerasHub", backend, marks="hub", requirements=KERAS_HUB))
-    for backend in BACKENDS:
-        jobs.append(
-            Job(OLDEST_KERAS, backend, marks="keras and not hub", requirements=OLDEST_KERAS)
-        )
+        jobs.append(Job("KerasHub, oldest Keras", backend, "hub or keras", with_keras_hub=True))
     jobs.append(Job("core tests", "numpy", marks="not example and not install and not hub"))
     return jobs
 
 
 def run_pytest(job):
-    python_path = ""
-    if job.requirements is not None:
-        python_path = str(VENV / job.requirements)
+    python_path = str(KERAS_HUB_FOLDER) if job.with_keras_hub else ""
     command = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", job.marks]
     return subprocess.run(
         [*command, *PYTEST_ARGUMENTS],

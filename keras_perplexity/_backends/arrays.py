@@ -6,7 +6,7 @@ which starts faster than any framework and compiles nothing. Other calls run it 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +17,10 @@ from keras_perplexity._backends.base import backend as numpy_backend
 SIXTEEN_BIT_FLOATS = ("bfloat16", "float16")
 INT32_MAX = 2**31 - 1
 
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
-
-def entry_point(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def entry_point[**Parameters, Result](
+    function: Callable[Parameters, Result],
+) -> Callable[Parameters, Result]:
     """Mark a function that users call with their data. See `Compiler.run_entry_point`."""
 
     @functools.wraps(function)

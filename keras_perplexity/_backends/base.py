@@ -8,18 +8,18 @@ import functools
 import os
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-Array: TypeAlias = Any
+type Array = Any
 """A NumPy array or a tensor of the active backend."""
 
-Size: TypeAlias = Any
+type Size = Any
 """An int, or a scalar tensor where a size is known only at run time."""
 
-Function: TypeAlias = Callable[..., Any]
+type Function = Callable[..., Any]
 
 XP_NAMES = (
     *("abs", "all", "amax", "any", "argmax", "argsort", "bool", "broadcast_to", "clip"),

@@ -52,8 +52,8 @@ class JaxBackend(Backend):
         platform = devices[0].platform
         if self.is_tracer(x):
             # Its mesh may know the platform, as when a program is compiled for another machine.
-            device = getattr(jax.typeof(x).sharding.mesh, "abstract_device", None)
-            platform = getattr(device, "platform", platform)
+            device = jax.typeof(x).sharding.mesh.abstract_device
+            platform = platform if device is None else device.platform
         if platform == "cpu" and len(devices) > 1:
             return "multi_cpu"
         return platform

@@ -3,7 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
@@ -18,7 +18,7 @@ from keras_perplexity._backends.arrays import (
 )
 from keras_perplexity._backends.warnings import warn
 
-MaskTokenId: TypeAlias = int | Iterable[int] | None
+type MaskTokenId = int | Iterable[int] | None
 
 # `labels.to_ids` turns a label that fits no int32 into the largest or the smallest one. Those two
 # cannot be masked, so that such a label is still reported.

@@ -5,12 +5,10 @@ makes the result NaN, and a metric notes its kind to name it later.
 """
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
-
-Value = TypeVar("Value")
+from typing import NamedTuple
 
 
-class Faults(NamedTuple, Generic[Value]):
+class Faults[Value](NamedTuple):
     """One value for each kind of fault: a message, a count, or a flag for each token."""
 
     bad_label: Value

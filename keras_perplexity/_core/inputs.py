@@ -42,7 +42,7 @@ class Batch(NamedTuple):
         arrays = [self.labels, *self.source.arrays(), self.weights, self.mask, self.token_bytes]
         return [x for x in arrays if x is not None]
 
-    def map(self, function: Callable[[Array], Array]) -> "Batch":
+    def map(self, function: Callable[[Array], Array]) -> Batch:
         """Return the batch with `function` applied to each of its arrays."""
 
         def apply(x: Array | None) -> Array | None:

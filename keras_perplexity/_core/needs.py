@@ -20,7 +20,7 @@ class Needs(NamedTuple):
     top1: bool = False
     """Whether an accuracy needs to know if each label has the largest logit."""
 
-    def joined_with(self, other: "Needs") -> "Needs":
+    def joined_with(self, other: Needs) -> Needs:
         needs_float64 = "float64" in (self.min_dtype, other.min_dtype)
         return Needs(
             masked_ids=tuple(i for i in self.masked_ids if i in other.masked_ids),

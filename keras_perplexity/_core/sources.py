@@ -66,7 +66,7 @@ class Source(abc.ABC):
         return [self.main_array]
 
     @abc.abstractmethod
-    def map(self, function: Callable[[Array], Array]) -> "Source":
+    def map(self, function: Callable[[Array], Array]) -> Source:
         """Return the source with `function` applied to each of its arrays."""
 
     @property
@@ -107,7 +107,7 @@ class Scores(Source):
     def main_array(self) -> Array:
         return self.scores
 
-    def map(self, function: Callable[[Array], Array]) -> "Scores":
+    def map(self, function: Callable[[Array], Array]) -> Scores:
         return Scores(function(self.scores), self.from_logits)
 
     def _scores_shape(self, main_shape: tuple[Size, ...]) -> tuple[Size, ...]:
@@ -169,7 +169,7 @@ class Projection(Source):
     def arrays(self) -> list[Array]:
         return [x for x in self.operands if x is not None]
 
-    def map(self, function: Callable[[Array], Array]) -> "Projection":
+    def map(self, function: Callable[[Array], Array]) -> Projection:
         operands = Operands(*[None if x is None else function(x) for x in self.operands])
         return Projection(operands, self.soft_cap, self.transposed, self.with_top1)
 
@@ -210,7 +210,7 @@ class Losses(Source):
     def main_array(self) -> Array:
         return self.losses
 
-    def map(self, function: Callable[[Array], Array]) -> "Losses":
+    def map(self, function: Callable[[Array], Array]) -> Losses:
         return Losses(function(self.losses), self.vocab_size)
 
     def _scores_shape(self, main_shape: tuple[Size, ...]) -> tuple[Size, ...]:

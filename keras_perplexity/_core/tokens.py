@@ -8,7 +8,7 @@ are a tensor, all are.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,6 @@ from keras_perplexity._core.inputs import Batch, to_tensors
 from keras_perplexity._core.labels import to_ids
 from keras_perplexity._core.sources import Plan, Source, SourceLosses
 from keras_perplexity._keras import internals
-
-Summary = TypeVar("Summary")
 
 
 class Options(NamedTuple):
@@ -70,7 +68,7 @@ def losses_and_weights(tokens: Tokens) -> WeightedLosses:
     return WeightedLosses(tokens.losses, tokens.weights)
 
 
-def score_batch(
+def score_batch[Summary](
     batch: Batch, options: Options, summarize: Callable[..., Summary], *extra: Array
 ) -> Summary:
     """Score a batch, and return `summarize(tokens, *extra)`.
@@ -121,7 +119,7 @@ def _score_in_numpy(options: Options, plan: Plan, batch: Batch) -> Tokens:
     return tokens
 
 
-def _score_on_tensors(
+def _score_on_tensors[Summary](
     summarize: Callable[..., Summary], options: Options, plan: Plan, batch: Batch, *extra: Array
 ) -> Flagged:
     tokens = _score(options, plan, batch)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._backends.base import Size
 from keras_perplexity._fused.adapters import block_ops
-from keras_perplexity._fused.adapters.base import State
 
 xp = backend.xp
 
@@ -61,7 +60,9 @@ class ScoredRows:
         if backend.is_concrete(self._count):
             self.max_count = int(self._count)  # This waits for the device.
 
-    def fold(self, block_size: int, body: Callable[[Block, State], State], state: State) -> State:
+    def fold[State](
+        self, block_size: int, body: Callable[[Block, State], State], state: State
+    ) -> State:
         """Run `state = body(block, state)` for blocks that hold all the scored rows."""
 
         def step(start: Size, size: int, state: State) -> State:
@@ -73,7 +74,7 @@ class ScoredRows:
             state = step(start, min(block_size, self.max_count - start), state)
         return state
 
-    def _fold_in_compiled_loops(
+    def _fold_in_compiled_loops[State](
         self, block_size: int, step: Callable[[Size, int, State], State], state: State
     ) -> State:
         """A compiled loop reads its count at run time, but has blocks of one size.

@@ -1,7 +1,7 @@
 """The records that pass between the parts of the fused head."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from keras_perplexity._backends import Array
 
@@ -78,7 +78,7 @@ class PassOutputs(NamedTuple):
     """Those of `sum(sum_weights * losses)` in `Head.dtype`, and None for any that is not wanted."""
 
 
-Pass: TypeAlias = Callable[[Head, Wanted, Operands, Targets], PassOutputs]
+type Pass = Callable[[Head, Wanted, Operands, Targets], PassOutputs]
 
 
 class VocabShard:

@@ -9,7 +9,7 @@ rows and its own classes, and the gradients are added up once, at the end.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,7 +27,7 @@ from keras_perplexity._fused.contract import (
     Wanted,
 )
 
-MeshAxes: TypeAlias = tuple[str, ...]
+type MeshAxes = tuple[str, ...]
 """The names of the mesh's axes over which one axis of an array is sharded."""
 
 

@@ -6,7 +6,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeAlias
 
 from keras_perplexity._backends import backend
 from keras_perplexity._fused import block_pass
@@ -19,7 +18,7 @@ from keras_perplexity._kernels.cross_entropy import cross_entropy
 from keras_perplexity._kernels.routes import KERNELS
 from keras_perplexity._kernels.routing import Facts, Route
 
-HeadFunction: TypeAlias = Callable[[Head, Operands, Targets], HeadLosses]
+type HeadFunction = Callable[[Head, Operands, Targets], HeadLosses]
 
 SMALL_VOCAB_SIZE = 512
 """Up to here, a row of logits is no longer than a typical hidden state, so blocks save little."""

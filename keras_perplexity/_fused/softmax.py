@@ -5,7 +5,7 @@ of the other classes would otherwise be lost beside it, and with it the loss and
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._backends.arrays import INT32_MAX
@@ -16,7 +16,7 @@ from keras_perplexity._kernels.routing import Facts, Route
 
 xp = backend.xp
 
-Softmax: TypeAlias = Callable[[Head, BlockLogits], BlockResults]
+type Softmax = Callable[[Head, BlockLogits], BlockResults]
 
 # These are numbers of logits. A CPU's slice stays in its cache, and an accelerator's is large
 # enough to hide the launch of each operation.

@@ -7,7 +7,7 @@ reused buffer instead, which stays in the cache.
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from keras_perplexity._backends.arrays import (
 from keras_perplexity._kernels.contract import LOWEST, OVERFLOW, GradientFactors, Rows, RowSums
 from keras_perplexity._kernels.threads import run_on_threads
 
-Index: TypeAlias = tuple[Any, ...]
+type Index = tuple[Any, ...]
 """Selects some rows, from the scores or from any array of the labels' shape."""
 
 # Sizes are numbers of scores. NumPy's block fits the cache of one core. torch spreads each

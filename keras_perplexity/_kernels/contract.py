@@ -9,7 +9,7 @@ maximum. Only if the sum then passes `OVERFLOW` is the row read again, shifted b
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -64,5 +64,5 @@ class GradientFactors(NamedTuple):
     label_term: Array
 
 
-Kernel: TypeAlias = Callable[[Rows], RowSums]
-GradientKernel: TypeAlias = Callable[[Rows, GradientFactors], Array]
+type Kernel = Callable[[Rows], RowSums]
+type GradientKernel = Callable[[Rows, GradientFactors], Array]

@@ -8,13 +8,11 @@ import importlib.util
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from keras_perplexity._backends import Array, Function, backend, compiler
 from keras_perplexity._backends.arrays import dtype_name, has_dense_rows
 from keras_perplexity._backends.warnings import warn
-
-RouteFunction = TypeVar("RouteFunction", bound=Function)
 
 _logger = logging.getLogger("keras_perplexity")
 
@@ -51,11 +49,11 @@ def _always(facts: Facts) -> bool:
     return True
 
 
-class Route(NamedTuple, Generic[RouteFunction]):
+class Route[F: Function](NamedTuple):
     """One row of a table."""
 
     name: str
-    function: RouteFunction
+    function: F
     can_run: Callable[[Facts], bool] = _always
     """Whether it gives the right result for this input."""
     pays_off: Callable[[Facts], bool] = _always
@@ -90,7 +88,7 @@ def facts_of(scores: Array, *, from_logits: bool, compute_dtype: str, traced: bo
     )
 
 
-def first_fit(table: Sequence[Route[RouteFunction]], facts: Facts) -> Route[RouteFunction]:
+def first_fit[F: Function](table: Sequence[Route[F]], facts: Facts) -> Route[F]:
     """Return the first route that can run and pays off, unless `using` forces another."""
     forced = _Settings.forced_route
     if forced is not None:
@@ -103,7 +101,7 @@ def first_fit(table: Sequence[Route[RouteFunction]], facts: Facts) -> Route[Rout
     raise ValueError(f"No route for {facts}")
 
 
-def _can_run(route: Route[RouteFunction], facts: Facts) -> bool:
+def _can_run[F: Function](route: Route[F], facts: Facts) -> bool:
     if facts.framework == "numpy" and not route.in_numpy:
         return False
     if route.library is not None and route.library not in facts.libraries:
@@ -111,7 +109,7 @@ def _can_run(route: Route[RouteFunction], facts: Facts) -> bool:
     return route.can_run(facts)
 
 
-def choose(table: Sequence[Route[RouteFunction]], facts: Facts) -> Route[RouteFunction]:
+def choose[F: Function](table: Sequence[Route[F]], facts: Facts) -> Route[F]:
     """Return `first_fit`, and log it for users who ask why a call is slow."""
     route = first_fit(table, facts)
     _log(route.name, facts.framework, facts.device, facts.traced, facts.scores_dtype)
@@ -123,7 +121,7 @@ def _log(name: str, framework: str, device: str, traced: bool, dtype: str) -> No
     _logger.debug("Route %s: %s, %s, traced=%s, %s", name, framework, device, traced, dtype)
 
 
-def gives_up(route: Route[RouteFunction], error: Exception, retry: Callable[[], object]) -> bool:
+def gives_up[F: Function](route: Route[F], error: Exception, retry: Callable[[], object]) -> bool:
     """After an error, give up on the route's library if that itself is at fault.
 
     It may lack a C compiler, say, or the GPU may be too old.

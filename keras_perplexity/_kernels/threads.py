@@ -6,13 +6,10 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import TypeVar
 
 import numpy as np
 
 from keras_perplexity._backends import backend
-
-Task = TypeVar("Task")
 
 # Waking a thread costs time. That is repaid only if it gets several tasks, and only up to some
 # number of threads.
@@ -20,7 +17,7 @@ _MIN_TASKS_PER_THREAD = 2
 _MAX_THREADS = 16
 
 
-def run_on_threads(
+def run_on_threads[Task](
     work: Callable[[Iterator[Task]], None], tasks: list[Task], max_threads: int = _MAX_THREADS
 ) -> None:
     """Call `work` once on each of several threads, the caller's among them.

@@ -176,7 +176,6 @@ class HidesItsSoftmax(keras.Model):
 
 
 @only("jax")
-@pytest.mark.filterwarnings("ignore:__array__ implementation")  # Keras 3.12 causes this itself.
 @pytest.mark.parametrize("run_for_logs", [fit_logs, evaluate_logs])
 def test_a_softmax_in_a_compiled_step_is_named_as_a_cause_of_nan(run_for_logs):
     model = HidesItsSoftmax()

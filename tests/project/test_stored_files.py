@@ -288,7 +288,6 @@ def new_fused_head(kind):
     return fused
 
 
-@pytest.mark.skipif(keras.__version__ == "3.12.0", reason="Keras 3.16 wrote the layers' configs")
 @pytest.mark.parametrize("kind", STORED_LOGS)
 def test_a_fused_head_that_0_3_saved_opens_with_its_optimizer_and_saves_anew(kind, tmp_path):
     fused = keras.saving.load_model(FIXTURES / f"fused-head-{kind}-0.3.keras")

@@ -297,7 +297,6 @@ def test_the_summary_counts_the_twins_weights(style, capsys):
 
 @trains
 @pytest.mark.keras
-@pytest.mark.filterwarnings("ignore:__array__ implementation")  # Keras 3.12 causes this itself.
 @every_style
 def test_a_saved_model_evaluates_the_same_when_loaded(style, tmp_path):
     model = style(is_lazy=True)

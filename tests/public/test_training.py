@@ -31,9 +31,6 @@ BYTES_PER_TOKEN = 2
 FLOAT32_TRAINING_TOLERANCE = 1e-5
 MIXED_TRAINING_TOLERANCE = 1e-2
 
-# Keras 3.12 causes this warning by itself.
-ignore_array_warning = pytest.mark.filterwarnings("ignore:__array__ implementation")
-
 
 def keras_loss():
     return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -255,7 +252,6 @@ def test_a_diverged_model_reports_nan_and_keeps_training():
 
 
 @only("jax", "tensorflow")
-@ignore_array_warning
 def test_evaluate_names_the_cause_of_nan():
     model = language_model()
     model.compile(loss=keras_loss(), metrics=[Perplexity(from_logits=False)])
@@ -272,7 +268,6 @@ def test_evaluate_names_the_cause_of_nan():
 
 
 @only("jax")
-@ignore_array_warning
 def test_a_softmax_model_scored_as_logits_gives_nan_and_a_warning_on_jax():
     model = language_model(activation="softmax")
     model.compile(loss=keras_loss(), metrics=[Perplexity(from_logits=True)])

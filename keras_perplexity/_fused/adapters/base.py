@@ -1,7 +1,7 @@
 """The pass's primitives, as NumPy runs them. Each adapter overrides what its framework changes."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from keras_perplexity._fused.contract import (
     Targets,
     Wanted,
 )
-
-State = TypeVar("State")
 
 
 class Forward(Protocol):
@@ -123,7 +121,7 @@ class BlockOps:
 
     # For compiled passes only.
 
-    def loop(self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
+    def loop[State](self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
         """Run `state = body(index, state)` for each index below `count`."""
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ import jax
 
 from keras_perplexity._backends import Array
 from keras_perplexity._backends.base import Size
-from keras_perplexity._fused.adapters.base import Backward, BlockOps, Forward, State
+from keras_perplexity._fused.adapters.base import Backward, BlockOps, Forward
 from keras_perplexity._fused.contract import NONE_WANTED, HeadLosses, Operands, Targets, Wanted
 
 
@@ -38,7 +38,7 @@ class JaxBlockOps(BlockOps):
     def add_rows(self, x: Array, positions: Array, rows: Array) -> Array:
         return x.at[positions].add(rows)
 
-    def loop(self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
+    def loop[State](self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
         # Where XLA can see that a loop runs once, it inlines the body, and then copies the state.
         return jax.lax.fori_loop(0, jax.lax.optimization_barrier(count), body, state)
 
@@ -91,8 +91,7 @@ def _varying_alike(arrays: Any) -> Any:
 
 
 def _varying_axes(x: Array) -> frozenset[str]:
-    kind = jax.typeof(x)
-    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
+    return jax.typeof(x).manual_axis_type.varying
 
 
 block_ops = JaxBlockOps()

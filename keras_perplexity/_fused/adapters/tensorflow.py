@@ -10,7 +10,7 @@ from tensorflow.python.eager import record  # Nothing public says what a tape is
 from keras_perplexity._backends import Array, Function
 from keras_perplexity._backends.base import Size
 from keras_perplexity._backends.tensorflow import is_frozen
-from keras_perplexity._fused.adapters.base import Backward, BlockOps, Forward, State
+from keras_perplexity._fused.adapters.base import Backward, BlockOps, Forward
 from keras_perplexity._fused.contract import HeadLosses, Operands, Targets, Wanted
 
 
@@ -55,7 +55,7 @@ class TensorFlowBlockOps(BlockOps):
     def write_slice(self, x: Array, axis: int, start: Size, values: Array) -> Array:
         return xla.dynamic_update_slice(x, values, _slice_origin(x, axis, start))
 
-    def loop(self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
+    def loop[State](self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
         # A loop carries only tensors, so the fields of the state that are None stay outside it.
         def to_tensors(record: State) -> list[Array]:
             return _present(*tf.nest.flatten(record))

@@ -21,7 +21,7 @@ ONE_TEXT_ONLY = ", for this one text only"
 _LABEL_WIDTH = 20
 
 
-def format_report(report: "Report") -> str:
+def format_report(report: Report) -> str:
     """Return a line for each figure that the report has."""
     rows = _perplexity_rows(report)
     if has_reference(report.columns):
@@ -41,7 +41,7 @@ def format_table(rows: dict[str, str]) -> str:
     return "\n".join(label.ljust(_LABEL_WIDTH) + value for label, value in rows.items())
 
 
-def _perplexity_rows(report: "Report") -> dict[str, str]:
+def _perplexity_rows(report: Report) -> dict[str, str]:
     rows = {"perplexity": f"{report.perplexity:.6g}"}
     interval = _format_interval(report, of="perplexity", digits=6)
     if interval is not None:
@@ -51,7 +51,7 @@ def _perplexity_rows(report: "Report") -> dict[str, str]:
     return rows
 
 
-def _reference_rows(report: "Report") -> dict[str, str]:
+def _reference_rows(report: Report) -> dict[str, str]:
     divergence = f"{report.kl_divergence:.4g} nats per token"
     interval = _format_interval(report, of="kl_divergence", digits=4)
     if interval is not None:
@@ -63,7 +63,7 @@ def _reference_rows(report: "Report") -> dict[str, str]:
     }
 
 
-def _text_rows(report: "Report") -> dict[str, str]:
+def _text_rows(report: Report) -> dict[str, str]:
     rows = {
         "word perplexity": f"{report.word_perplexity:.6g}",
         "bits per word": f"{report.bits_per_word:.6g}",
@@ -77,7 +77,7 @@ def _text_rows(report: "Report") -> dict[str, str]:
     return rows
 
 
-def _format_interval(report: "Report", *, of: str, digits: int) -> str | None:
+def _format_interval(report: Report, *, of: str, digits: int) -> str | None:
     """Return the 95% interval of a figure, or None if there are too few windows for one."""
     try:
         low, high = report.interval(of=of)

@@ -111,7 +111,7 @@ class Report(Figures):
         )
 
     @property
-    def reference(self) -> "Report":
+    def reference(self) -> Report:
         """The reference model's own `Report`, on the same documents.
 
         Raises:
@@ -217,7 +217,7 @@ class Report(Figures):
             return max(low, 0.0), high
         return max(low, 0.0), min(high, 1.0)
 
-    def __getitem__(self, indices: Any) -> "Report":
+    def __getitem__(self, indices: Any) -> Report:
         """Return the report of some of the documents, without running the model again.
 
         Args:
@@ -241,7 +241,7 @@ class Report(Figures):
 
     __iter__ = None  # Python would otherwise iterate through `__getitem__`.
 
-    def merge(self, *others: "Report | Iterable[Report]") -> "Report":
+    def merge(self, *others: Report | Iterable[Report]) -> Report:
         """Join the reports of one model on several parts of a corpus.
 
         Args:
@@ -286,7 +286,7 @@ class Report(Figures):
         storage.save(path, Contents(self.protocol, self.columns))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Report":
+    def load(cls, path: str | os.PathLike[str]) -> Report:
         """Read a report that `save` wrote, in this release or an earlier one.
 
         Args:

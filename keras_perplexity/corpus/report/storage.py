@@ -93,7 +93,7 @@ def _matches_checksum(stored: dict[str, Any]) -> bool:
             name: _as_written(name, values) for name, values in stored["columns"].items()
         }
         return checksum == _checksum(content)
-    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError):
+    except AttributeError, KeyError, OverflowError, RecursionError, TypeError:
         return False
 
 

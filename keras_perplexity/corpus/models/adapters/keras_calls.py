@@ -40,7 +40,7 @@ class ModelCalls(NamedTuple):
     parts: SplitCalls | None
 
 
-_cache: "weakref.WeakKeyDictionary[keras.Model, ModelCalls]" = weakref.WeakKeyDictionary()
+_cache: weakref.WeakKeyDictionary[keras.Model, ModelCalls] = weakref.WeakKeyDictionary()
 
 
 def calls_of(model: keras.Model) -> ModelCalls:

@@ -84,7 +84,7 @@ class TransformersAdapter(ModelAdapter):
             return None
         try:
             first = transformers_split.record(layer, functools.partial(self._forward, ids))
-        except (SplitFailedError, Exception):
+        except SplitFailedError, Exception:
             # The whole model has run on these ids, so whatever fails is due to the split.
             return None
 

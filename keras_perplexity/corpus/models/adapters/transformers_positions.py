@@ -13,7 +13,7 @@ class Limits(NamedTuple):
     max_padded_length: int | None
     """A longer input changes the rotary embedding of all its positions, the early ones too."""
 
-    def without(self, count: int) -> "Limits":
+    def without(self, count: int) -> Limits:
         """Return what is left for the input if `count` positions are taken."""
         return Limits(*(None if limit is None else limit - count for limit in self))
 

@@ -77,7 +77,7 @@ class _StandIn(torch.Tensor):
                 raise SplitFailedError
             return logits._after(Step(function, tuple(constants)))
 
-    def _after(self, step: Step) -> "_StandIn":
+    def _after(self, step: Step) -> _StandIn:
         result = step.function(self, *step.constants)
         if result is self and step.is_conversion:  # There was nothing to convert.
             return self

@@ -22,7 +22,7 @@ def does_more_than_a_matmul(base_model: Any, ids: torch.Tensor, options: dict[st
     hidden = base_model(ids, **options).last_hidden_state
     try:
         recording = transformers_split.record(layer, lambda: twin(ids, **options))
-    except (SplitFailedError, RuntimeError):  # It changes the logits, or has further weights.
+    except SplitFailedError, RuntimeError:  # It changes the logits, or has further weights.
         return True
     changes_hidden_states = recording.hidden.is_meta or not torch.equal(recording.hidden, hidden)
     changes_logits = not all(step.changes_nothing for step in recording.recipe.steps)

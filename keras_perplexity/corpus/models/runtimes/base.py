@@ -2,18 +2,18 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_perplexity._backends import Array, Function, backend
 
-ChangedVariables: TypeAlias = dict[int, Array]
+type ChangedVariables = dict[int, Array]
 """The new values of the variables that a model's calls have changed, by position. It starts empty
 for each evaluation."""
 
-CompiledCall: TypeAlias = Callable[[ChangedVariables, Any], Any]
+type CompiledCall = Callable[[ChangedVariables, Any], Any]
 
 
 class Runtime:
