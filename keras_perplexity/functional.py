@@ -36,6 +36,13 @@ def token_nll(
         from_logits: Whether `y_pred` holds logits.
         mask_token_id: A label, or several, to leave out.
 
+    Returns:
+        A tensor of the labels' shape, in float32 unless `y_pred` is float64.
+
+    Raises:
+        ValueError: For a wrong shape or type, and in an eager call for a wrong value at a scored
+            position. A compiled call gives NaN there.
+
     >>> nll = token_nll([0, -100], [[0.5, 0.5], [0.9, 0.1]], mask_token_id=-100)
     >>> [round(float(x), 4) for x in nll]
     [0.6931, 0.0]
@@ -57,8 +64,21 @@ def perplexity(
 ) -> Array:
     """Return `exp(sum(w * nll) / sum(w))` over `axis`, and NaN where nothing is scored.
 
-    `axis` counts the labels' axes: `None` gives one value and `-1` one for each sequence.
-    The other arguments are those of `Perplexity` and its `update_state`.
+    Args:
+        y_true: Token ids of any shape, such as `(batch, length)`.
+        y_pred: Probabilities, logits or `LazyLogits`, of that shape plus a vocabulary axis.
+        sample_weight: A scalar, or a weight for each sequence or each token.
+        from_logits: Whether `y_pred` holds logits.
+        mask_token_id: A label, or several, to leave out.
+        axis: The labels' axes to average over. `None` gives one value, and `-1` one for each
+            sequence.
+
+    Returns:
+        A tensor with the labels' other axes, in float32 unless `y_pred` is float64.
+
+    Raises:
+        ValueError: For a wrong shape or type, and in an eager call for a wrong value at a scored
+            position. A compiled call then gives NaN.
 
     >>> values = perplexity([[0], [1]], [[[0.5, 0.5]], [[0.75, 0.25]]], axis=-1)
     >>> [round(float(x), 4) for x in values]
@@ -86,6 +106,12 @@ def distribution_perplexity(p: Any, from_logits: bool = False, axis: int = -1) -
         p: Probabilities or counts, which are divided by their sum; or logits.
         from_logits: Whether `p` holds logits.
         axis: The axis of outcomes.
+
+    Returns:
+        A tensor with the other axes of `p`, in float32 unless `p` is float64.
+
+    Raises:
+        ValueError: If `p` has no such axis, and in an eager call for a negative probability.
 
     >>> round(float(distribution_perplexity([1 / 6] * 6)), 4)
     6.0

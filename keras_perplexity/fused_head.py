@@ -70,13 +70,15 @@ class FusedHead(keras.Model):
 
     Args:
         model: A functional or sequential model whose logits come from a `Dense`, also in
-            `TimeDistributed`, an `EinsumDense` or a reversed `ReversibleEmbedding`.
+            `TimeDistributed`, an `EinsumDense` or a reversed `ReversibleEmbedding`. It stays
+            available as the attribute `model`.
+        **kwargs: Those of `keras.Model`, such as `name`.
 
     Raises:
         ValueError: For any other model, with the line of code that gets round it.
 
+    >>> import keras
     >>> import numpy as np
-    >>> from keras_perplexity import Perplexity
     >>> model = keras.Sequential([keras.layers.Embedding(9, 4), keras.layers.Dense(9)])
     >>> fused = FusedHead(model)
     >>> fused.compile("adam", TokenCrossentropy(), metrics=[Perplexity(from_logits=True)])

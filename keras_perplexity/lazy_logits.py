@@ -14,7 +14,7 @@ import numpy as np
 from keras_perplexity._backends import Array, autodiff, backend, compiler
 from keras_perplexity._backends.arrays import cast, dtype_name, entry_point, read_values
 from keras_perplexity._core import keras_consumers
-from keras_perplexity._fused import output_layers
+from keras_perplexity._fused import output_layers, overwriting
 from keras_perplexity._fused.contract import Operands
 from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity._fused.operands import build_logits, make_head, read_operands
@@ -38,7 +38,10 @@ class LazyLogits(LogitFactors):
         soft_cap: If given, each logit `x` becomes `soft_cap * tanh(x / soft_cap)`.
         transposed: Whether `kernel` is `(vocab_size, hidden_size)`, as in `Embedding`.
 
-    >>> from keras_perplexity import perplexity
+    Raises:
+        ValueError: For a `soft_cap` that is not positive, or a layer that is no plain matmul.
+            Shapes that do not fit raise it when the logits are used.
+
     >>> logits = LazyLogits([[1.0, 2.0]], [[3.0, 1.0, -1.0], [0.0, 1.0, 2.0]])
     >>> round(float(perplexity([0], logits)), 4)
     3.0
@@ -86,7 +89,7 @@ class LazyLogits(LogitFactors):
         arrays = [self.hidden, self.kernel, self.bias]
         # torch converts an unknown object through NumPy, which would silently cut the gradient.
         self._has_gradient = backend.name == "torch" and any(map(autodiff.tracks_gradient, arrays))
-        self._watch_weights()
+        overwriting.watch(self)
 
     @property
     def _keras_mask(self) -> Array | None:
@@ -100,9 +103,16 @@ class LazyLogits(LogitFactors):
 
     @entry_point
     def build(self) -> Array:
-        """Return the logits as a tensor, in the dtype of the hidden states and with their mask."""
+        """Return the logits as a tensor, in the dtype of the hidden states and with their mask.
+
+        Raises:
+            ValueError: On torch, if an optimizer has changed the weights since this was made.
+
+        >>> [float(x) for x in logits.build()[0]]
+        [3.0, 3.0, 3.0]
+        """
         # A loss of built logits keeps no pass, so the metrics will need these weights again.
-        self.copy_weights()
+        overwriting.copy_weights(self)
         mask = masks.mask_of(self.hidden)
         operands = read_operands(self)
         hidden = backend.to_tensor(operands.hidden)
@@ -112,7 +122,7 @@ class LazyLogits(LogitFactors):
         head = make_head(
             tensors, self.soft_cap, transposed=bool(self.transposed), dtype=dtype_name(hidden)
         )
-        logits = self.if_unchanged(build_logits(head, tensors))
+        logits = overwriting.if_unchanged(self, build_logits(head, tensors))
         return logits if mask is None else masks.attach_mask(logits, mask)
 
     # Through these three, any other code that expects an array gets the built logits.

@@ -67,6 +67,13 @@ class TokenCrossentropy(StepAwareLoss):
         dtype: `"float64"` for 64-bit arithmetic. Any other float gives float32.
         from_logits: Must be true.
 
+    Calling it with `(y_true, y_pred, sample_weight=None)` gives the loss in nats, as a tensor.
+    `y_pred` holds logits or is a `LazyLogits`.
+
+    Raises:
+        ValueError: For a wrong argument. A call raises it for a wrong shape or type, and an eager
+            one for a wrong value at a scored position. A compiled call then gives NaN.
+
     >>> loss = TokenCrossentropy(mask_token_id=-100)
     >>> round(float(loss([[0, -100]], [[[0.0, 0.0], [9.0, 1.0]]])), 4)
     0.6931
@@ -92,6 +99,7 @@ class TokenCrossentropy(StepAwareLoss):
     # The inherited method would cast the logits, and the labels too, to the loss's dtype.
     @entry_point
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Array:
+        _refuse_to_cut_a_gradient(y_pred)
         # In a JAX training step, this keeps the mask for the metrics that run after the loss.
         masked_tensor = y_pred.hidden if isinstance(y_pred, LogitFactors) else y_pred
         masks.carry_mask_out_of_grad(masked_tensor, masks.attach_mask)
@@ -159,3 +167,18 @@ class TokenCrossentropy(StepAwareLoss):
     def _options(self) -> Options:
         masked_ids = arguments.as_id_tuple(self.mask_token_id)
         return Options(masked_ids, self._sums_dtype, differentiable=True)
+
+
+def _refuse_to_cut_a_gradient(y_pred: Any) -> None:
+    """On another backend, a torch tensor is read as a constant, and so could not be trained."""
+    if backend.name == "torch":
+        return
+    arrays = [y_pred]
+    if isinstance(y_pred, LogitFactors):
+        arrays = [y_pred.hidden, y_pred.kernel, y_pred.bias]
+    if any(getattr(x, "requires_grad", False) for x in arrays):
+        raise ValueError(
+            f"`y_pred` holds a torch tensor that needs a gradient, but Keras runs on "
+            f"{backend.name}, where that would be lost. Set KERAS_BACKEND=torch before you import "
+            "Keras. For the loss's value alone, pass `tensor.detach()`."
+        )

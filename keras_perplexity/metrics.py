@@ -151,12 +151,25 @@ class NatsPerUnit(StepAwareMetric):
         return backend.to_tensor(cast(figure, self._sums_dtype))
 
     def reset_state(self) -> None:
+        """Forget all batches, as `fit` does at the start of each epoch."""
         with self._locked():
             super().reset_state()
 
     @entry_point
     def merge_state(self, metrics: Iterable[NatsPerUnit]) -> None:
-        """Add the totals of other instances of this metric, which stay unchanged."""
+        """Add the totals of other instances of this metric, which stay unchanged.
+
+        Args:
+            metrics: Metrics that have seen other batches, such as those of other processes.
+
+        Raises:
+            ValueError: If one of them is another kind of metric.
+
+        >>> total = type(metric).from_config(metric.get_config())
+        >>> total.merge_state([metric])
+        >>> float(total.result()) == float(metric.result())
+        True
+        """
         others = [metrics] if isinstance(metrics, keras.metrics.Metric) else list(metrics)
         for other in others:
             # A subclass may be merged with its parent, unless it computes another figure.
@@ -251,6 +264,11 @@ class Perplexity(NatsPerUnit):
         dtype: `"float64"` for 64-bit arithmetic and state. Any other float gives float32.
         name: The metric's name in logs.
 
+    Pass it to `compile`, or call `update_state` for each batch and then `result`.
+
+    Raises:
+        ValueError: If `mask_token_id` holds anything but integers, or `dtype` is no float.
+
     >>> metric = Perplexity(mask_token_id=-100)
     >>> metric.update_state([[0, 1, -100]], [[[0.5, 0.5], [0.875, 0.125], [1.0, 0.0]]])
     >>> round(float(metric.result()), 4)
@@ -275,12 +293,19 @@ class Perplexity(NatsPerUnit):
 class BitsPerByte(NatsPerUnit):
     """Cross-entropy in bits for each byte of text, which compares across tokenizers.
 
-    `sum(w * -log2 p(label)) / sum(w * token_bytes[label])`, with `w` and the other
-    arguments as in `Perplexity`.
+    `sum(w * -log2 p(label)) / sum(w * token_bytes[label])`, with `w` as in `Perplexity`. It is
+    used in the same way.
 
     Args:
         token_bytes: The length in bytes of each token of the vocabulary. Tokens of length
-            0, such as special tokens, count in neither sum.
+            0, such as special tokens, count in neither sum. The function `token_bytes` makes it.
+        from_logits: Whether `y_pred` holds logits, and not probabilities.
+        mask_token_id: A label, or several, to leave out. It may be outside the vocabulary.
+        dtype: `"float64"` for 64-bit arithmetic and state. Any other float gives float32.
+        name: The metric's name in logs.
+
+    Raises:
+        ValueError: If `token_bytes` is no list of lengths, or another argument is wrong.
 
     >>> metric = BitsPerByte([0, 4])
     >>> round(float(metric([1, 0], [[0.75, 0.25], [0.5, 0.5]])), 4)

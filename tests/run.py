@@ -20,8 +20,8 @@ VENV = ROOT / ".venv"
 SCRIPTS_FOLDER = "Scripts" if os.name == "nt" else "bin"
 PYTHON = VENV / SCRIPTS_FOLDER / "python"
 
-# KerasHub does not import on Keras 3.16, so it comes with the oldest Keras that we support. Both are
-# installed in a folder of their own, which a job puts first on its path.
+# KerasHub does not import on Keras 3.16, so it comes with the oldest Keras that we support. Both
+# are installed in a folder of their own, which a job puts first on its path.
 KERAS_HUB_REQUIREMENTS = ["keras==3.15.1", "keras-hub==0.32.0"]
 KERAS_HUB_FOLDER = VENV / "keras-hub"
 

@@ -172,6 +172,10 @@ class Autodiff:
         """
         return forward(x, *constants)
 
+    def count_writes(self, x: Any) -> int | None:
+        """Return how often `x` has been changed in place, if the framework counts that."""
+        return None
+
     def checksum(self, x: Any) -> Array | None:
         """Return a small tensor that changes with `x`, if `x` is one that can be overwritten."""
         return None

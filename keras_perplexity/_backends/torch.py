@@ -163,8 +163,12 @@ class TorchAutodiff(Autodiff):
             return x.detach()
         return x
 
+    def count_writes(self, x: Any) -> int | None:
+        if torch.compiler.is_compiling() or not backend.is_tensor(x) or x.is_inference():
+            return None
+        return x._version
+
     def checksum(self, x: Any) -> Array | None:
-        # torch counts the writes to a tensor, but not those of fused optimizers or through `.data`.
         if not backend.is_tensor(x) or x.is_meta or not x.is_floating_point():
             return None
         values = x.detach().to_local() if _is_dtensor(x) else x.detach()

@@ -27,8 +27,9 @@ from keras_perplexity._core.needs import (
 )
 from keras_perplexity._core.sources import Losses, Plan, Projection
 from keras_perplexity._core.tokens import Options, make_plan, select
+from keras_perplexity._fused import overwriting
 from keras_perplexity._fused.contract import HeadLosses, Targets
-from keras_perplexity._fused.logit_factors import LogitFactors, changed_weights_error
+from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity._keras import masks
 from keras_perplexity._keras.patches import running
 
@@ -73,13 +74,13 @@ def results_for_metric(lazy: LogitFactors, request: Request) -> HeadLosses:
     if last_pass is not None:
         if _serves(last_pass, lazy, request):
             return last_pass.results
-        lazy.require_unchanged()
+        overwriting.require_unchanged(lazy)
     return _compute(lazy, request, loss_options=None).results
 
 
 def _losses_with_gradient(lazy: LogitFactors, request: Request, options: Options) -> Array:
     is_used_again = lazy.last_pass is not None and backend.is_concrete(lazy.hidden)
-    if is_used_again and lazy.has_changed():
+    if is_used_again and overwriting.has_changed(lazy):
         # The optimizer has stepped. The figure can still be logged, but not trained on.
         return _refusing_gradient(results_for_metric(lazy, request).losses, lazy)
 
@@ -88,7 +89,7 @@ def _losses_with_gradient(lazy: LogitFactors, request: Request, options: Options
         needs = with_needs_of_metrics(request.needs, model, lazy, request.sample_weight)
         request = request._replace(needs=needs)
         if has_metric_of_logits(model):
-            lazy.copy_weights()
+            overwriting.copy_weights(lazy)
     new_pass = _compute(lazy, request, loss_options=options)
     _keep(lazy, new_pass)
     return new_pass.results.losses
@@ -98,7 +99,7 @@ def _refusing_gradient(losses: Array, lazy: LogitFactors) -> Array:
     """Without this, a sum of these and other losses would silently train on the others alone."""
 
     def refuse(*_: Array) -> Array:
-        raise changed_weights_error()
+        raise overwriting.changed_weights_error()
 
     for operand in (lazy.hidden, lazy.kernel, lazy.bias):
         if autodiff.tracks_gradient(operand):
@@ -122,7 +123,8 @@ def _compute(lazy: LogitFactors, request: Request, loss_options: Options | None)
     plan = make_plan(batch.source, Options(min_dtype=request.needs.min_dtype), traced=traced)
     static = (request.needs, loss_options, plan)
     ids, results = compiler.run_as_one_program(_compute_on_tensors, static, batch).value
-    return _Pass(request, ids, HeadLosses(lazy.if_unchanged(results.losses), results.is_top1))
+    losses = overwriting.if_unchanged(lazy, results.losses)
+    return _Pass(request, ids, HeadLosses(losses, results.is_top1))
 
 
 def _compute_on_tensors(

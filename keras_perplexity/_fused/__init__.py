@@ -3,6 +3,7 @@
     routes           the way in: the table of which function serves which input
     contract         the records that those functions take and return
     logit_factors    the fields of `LazyLogits`
+    overwriting      notices when its weights have changed since it was made
     operands         checks the arrays of a `LazyLogits`, and builds its logits where that pays
     gradients        makes the pass differentiable
     block_pass       the pass: a loop over blocks, with three matmuls for each

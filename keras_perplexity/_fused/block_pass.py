@@ -68,7 +68,7 @@ def zero_outputs(head: Head, wanted: Wanted, operands: Operands, targets: Target
     return PassOutputs(
         losses=zeros_like(targets.labels, is_wanted=True),
         is_top1=zeros_like(targets.labels, is_wanted=head.with_top1),
-        grads=Operands(*map(zeros_like, operands, wanted)),
+        grads=Operands(*map(zeros_like, operands, wanted, strict=True)),
     )
 
 

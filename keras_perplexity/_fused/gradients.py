@@ -104,4 +104,4 @@ def _scale(grads: Operands, factor: Array, like: Operands) -> Operands:
     def scale(grad: Array | None, operand: Array) -> Array | None:
         return None if grad is None else block_ops.scale(grad, factor, dtype_name(operand))
 
-    return Operands(*map(scale, grads, like))
+    return Operands(*map(scale, grads, like, strict=True))

@@ -119,4 +119,5 @@ def outputs_of_step(
     weights = flatten(sample_weight)
     if len(weights) < len(labels):  # One array of weights serves all outputs.
         weights = weights[:1] * len(labels)
-    return list(map(StepOutput, labels, flatten(y_pred), weights))
+    outputs = zip(labels, flatten(y_pred), weights, strict=False)
+    return [StepOutput(*output) for output in outputs]

@@ -1,4 +1,4 @@
-"""Where Keras would give a plausible wrong number through us, it gives the right one or an error."""
+"""Where Keras would give a plausible wrong number through us, we give the right one or raise."""
 
 import math
 
@@ -162,7 +162,7 @@ def test_a_softmax_that_the_graph_shows_is_refused():
     model = language_model(activation="softmax")
     model.compile(loss=TokenCrossentropy(), metrics=[Perplexity()])
 
-    with pytest.raises(ValueError, match="output .* of a softmax"):
+    with pytest.raises(ValueError, match=r"output .* of a softmax"):
         evaluate_logs(model, INPUTS, LABELS)
 
 

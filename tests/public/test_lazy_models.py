@@ -149,7 +149,7 @@ def assert_trains_as_its_twin(style, tolerance=FLOAT32_TOLERANCE, step_options=N
 
 @pytest.fixture
 def counts(monkeypatch):
-    """Count the losses of `LazyLogits`, and the passes over them, whether they run or are traced."""
+    """Count the losses of `LazyLogits`, and the passes over them, run or traced."""
     counts = {"losses": 0, "passes": 0}
 
     def count(function_name, key):

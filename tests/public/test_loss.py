@@ -14,6 +14,7 @@ from support.helpers import (
     every_mode,
     gradient,
     language_model,
+    only,
     padded_text,
     run,
     trains,
@@ -196,3 +197,15 @@ def test_the_call_of_a_subclass_sees_the_mask_of_16_bit_logits():
 
     losses = oracle.nll(labels_with_masked_padding, array(logits), scored=ids != 0)
     assert_close(result, (losses**2).sum())
+
+
+@only("jax")
+@pytest.mark.needs("torch")
+def test_a_torch_gradient_is_not_lost_silently_on_another_backend():
+    import torch
+
+    logits = torch.zeros(1, 2, requires_grad=True)
+
+    with pytest.raises(ValueError, match="KERAS_BACKEND=torch"):
+        TokenCrossentropy()([0], logits)
+    assert_close(TokenCrossentropy()([0], logits.detach()), np.log(2))
