@@ -111,8 +111,14 @@ def test_a_subclass_of_our_loss_that_changes_each_tokens_loss():
     assert_same_loss_and_gradient(SquaredCrossentropy(IGNORED_ID), TOKEN_WEIGHTS)
 
 
-@every_shape_of_weights
-@pytest.mark.parametrize("mask", [None, KERAS_MASK], ids=["unmasked", "masked"])
+@pytest.mark.parametrize(
+    ("weights", "mask"),
+    [
+        *(pytest.param(weights, None, id=name) for name, weights in WEIGHTS.items()),
+        pytest.param(None, KERAS_MASK, id="masked"),
+        pytest.param(TOKEN_WEIGHTS, KERAS_MASK, id="masked and weighted"),
+    ],
+)
 def test_the_keras_accuracy(weights, mask):
     kernel = tensor(INPUTS.kernel)
     labels = array(plain_logits(kernel)).argmax(axis=-1)

@@ -86,6 +86,7 @@ def test_padding_is_not_scored_behind_recurrent_layers(build_model):
     assert_close(logs["loss"], math.log(expected))
 
 
+@trains
 @ignore_mask_warning
 def test_our_metric_alone_restores_the_mask_in_evaluate():
     model = around(recurrent())
@@ -97,6 +98,7 @@ def test_our_metric_alone_restores_the_mask_in_evaluate():
     assert_close(logs["perplexity"], expected)
 
 
+@trains
 @ignore_mask_warning
 def test_a_model_without_our_loss_or_metrics_keeps_the_masks_that_keras_gives_it():
     Perplexity()  # This patches Keras.

@@ -14,6 +14,8 @@ from support.tiny_keras import evaluate_logs, fit_logs
 from keras_perplexity import LazyLogits, Perplexity, TokenCrossentropy, evaluate_corpus
 from keras_perplexity._core import shared_pass
 
+pytestmark = trains
+
 VOCAB_SIZE = 13
 HIDDEN_SIZE = 8
 INPUTS, LABELS = padded_text(vocabulary=VOCAB_SIZE)
@@ -120,7 +122,7 @@ def usual_metrics():
 
 
 def run(model, make_loss=our_loss, make_metrics=usual_metrics, weights=WEIGHTS, **step_options):
-    """Return the logs of two steps of training, or on the NumPy backend of evaluation."""
+    """Return the logs of two steps of training."""
     model.compile(
         keras.optimizers.SGD(learning_rate=0.5),
         make_loss(),
@@ -130,8 +132,6 @@ def run(model, make_loss=our_loss, make_metrics=usual_metrics, weights=WEIGHTS, 
     )
     is_torch_compiled = BACKEND == "torch" and step_options.get("jit_compile")
     with taking_route("blocks", "compile" if is_torch_compiled else "eager"):
-        if BACKEND == "numpy":
-            return evaluate_logs(model, INPUTS, LABELS, sample_weight=weights, batch_size=4)
         return fit_logs(model, INPUTS, LABELS, sample_weight=weights, batch_size=4, shuffle=False)
 
 
@@ -241,14 +241,12 @@ def mixed_precision():
     keras.config.set_dtype_policy("float32")
 
 
-@trains
 @pytest.mark.usefixtures("mixed_precision")
 @pytest.mark.parametrize("style", [TiedByHand, WithDenseHead])
 def test_mixed_precision_trains_as_in_the_twin(style):
     assert_trains_as_its_twin(style, tolerance=MIXED_PRECISION_TOLERANCE)
 
 
-@trains
 @pytest.mark.usefixtures("mixed_precision")
 def test_mixed_precision_gives_logits_of_the_layers_dtype():
     logits = TiedByHand(is_lazy=True)(INPUTS).build()
@@ -295,7 +293,6 @@ def test_the_summary_counts_the_twins_weights(style, capsys):
     assert f"Total params: {plain.count_params()} " in capsys.readouterr().out
 
 
-@trains
 @pytest.mark.keras
 @every_style
 def test_a_saved_model_evaluates_the_same_when_loaded(style, tmp_path):

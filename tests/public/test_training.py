@@ -239,6 +239,7 @@ def test_a_saved_model_gives_the_same_figures_when_loaded(tmp_path):
 
 
 @trains
+@pytest.mark.filterwarnings("ignore:__array__ implementation")  # Keras causes this on torch.
 def test_a_diverged_model_reports_nan_and_keeps_training():
     model = language_model()
     output_layer = model.layers[-1]

@@ -44,7 +44,11 @@ _STEPS_BY_BACKEND = {
 STEPS = _STEPS_BY_BACKEND[BACKEND]
 EAGER_OPTIONS = STEPS[0]
 
-SEVERAL_STEPS = {"steps_per_execution": 2}
+if BACKEND == "torch" and keras.__version__.startswith("3.15."):
+    # On PyTorch, this version of Keras refuses more than one step per execution.
+    SEVERAL_STEPS = {"steps_per_execution": 1}
+else:
+    SEVERAL_STEPS = {"steps_per_execution": 2}
 
 # This allows for a few roundings in float32, each of which is up to 6e-8.
 FLOAT32_RTOL = 2e-6

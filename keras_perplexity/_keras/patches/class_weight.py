@@ -50,7 +50,7 @@ def _noting_sequences(method: Function) -> Function:
     ) -> Any:
         if not hasattr(self, _HAS_SEQUENCES) and has_our_loss_or_metric(self) and _is_sequences(y):
             vars(self)[_HAS_SEQUENCES] = True
-            _refuse_both(self)
+        _refuse_both(self)
         return method(self, x, y, *args, **kwargs)
 
     return compute_loss

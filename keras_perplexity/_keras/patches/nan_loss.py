@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from keras_perplexity._backends import Function, backend
+from keras_perplexity._backends.arrays import to_numpy
 from keras_perplexity._backends.warnings import warn
 from keras_perplexity._keras import graph, internals
 from keras_perplexity._keras.patches.running import now
@@ -54,4 +55,4 @@ def _warning_of_nan(method: Function) -> Function:
 def _is_nan(loss: Any) -> bool:
     if loss is None or not backend.is_concrete(loss) or internals.is_building():
         return False
-    return math.isnan(keras.ops.convert_to_numpy(loss))
+    return math.isnan(to_numpy(loss))
