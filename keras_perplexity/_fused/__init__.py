@@ -9,8 +9,8 @@
     block_pass       the pass: a loop over blocks, with three matmuls for each
     block_rows       cuts the scored rows into blocks
     block_sizes      how many rows a block has
-    softmax          turns a block's logits into its losses and their gradient
-    triton           the same step in one kernel, for torch on CUDA
+    softmax_kernels  turns a block's logits into its losses and their gradient, on torch and NumPy
+    softmax_formula  the same step on JAX and TensorFlow
     jax_sharding     runs the pass on each device's own shard
     tensorflow_xla   has XLA compile the pass
     torch_operator   lets `torch.compile` call the pass

@@ -1,14 +1,14 @@
 """The pass: the losses of `hidden @ weight + bias` and their gradients, one block at a time.
 
-For each block of scored rows, one matmul gives the logits. `softmax` turns them into the losses,
-and into their own gradient. While that is at hand, a second matmul gives the gradient of the hidden
-states, and a third adds to that of the weight. So no logit is computed twice.
+For each block of scored rows, one matmul gives the logits. The softmax step turns them into the
+losses, and into their own gradient. While that is at hand, a second matmul gives the gradient of
+the hidden states, and a third adds to that of the weight. So no logit is computed twice.
 """
 
 import math
 
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._fused import softmax
+from keras_perplexity._fused import softmax_formula, softmax_kernels
 from keras_perplexity._fused.adapters import block_ops
 from keras_perplexity._fused.block_rows import Block, ScoredRows
 from keras_perplexity._fused.block_sizes import rows_per_block
@@ -47,7 +47,10 @@ def run_pass(
         products = block_ops.matmul_into(buffer, hidden, weight, transpose_b=head.transposed)
         sum_weights = block.read(targets.sum_weights) if any(wanted) else None
         logits = BlockLogits(products, bias, block.read(targets.labels), sum_weights, shard)
-        results = softmax.run(head, logits)
+        if block_ops.is_compiled:
+            results = softmax_formula.softmax(head, logits)
+        else:
+            results = softmax_kernels.softmax(head, logits, buffer)
 
         losses = block.add(outputs.losses, results.losses)
         is_top1 = block.add(outputs.is_top1, results.is_top1) if head.with_top1 else None
@@ -96,7 +99,7 @@ def _add_weight_grad(head: Head, total: Array, hidden: Array, products_grad: Arr
         return block_ops.add_matmul(total, hidden, products_grad)
 
     num_rows, hidden_size = hidden.shape
-    adds_in_place = block_ops.arrays_are_mutable or not head.on_cpu
+    adds_in_place = not (block_ops.is_compiled and head.on_cpu)
     if adds_in_place or hidden_size <= num_rows:
         return add(total, hidden)
 

@@ -68,7 +68,7 @@ class ScoredRows:
         def step(start: Size, size: int, state: State) -> State:
             return body(self._block(start, size), state)
 
-        if block_ops.compiles_loops:
+        if block_ops.is_compiled:
             return self._fold_in_compiled_loops(block_size, step, state)
         for start in range(0, self.max_count, block_size):
             state = step(start, min(block_size, self.max_count - start), state)

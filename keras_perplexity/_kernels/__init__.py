@@ -6,5 +6,5 @@
     routing         the facts that the tables ask about, and how a route is chosen
 
 Every other module is one way to compute. A kernel knows nothing of weights or state, and never
-changes its inputs.
+changes its inputs unless it is told to.
 """

@@ -84,11 +84,13 @@ def redo_overflowed_rows(rows: Rows, sums: RowSums) -> None:
         _for_each_block(shift_by_maximum, rows, selected=overflowed & rows.scored)
 
 
-def gradient(rows: Rows, factors: GradientFactors) -> Array:
+def gradient(rows: Rows, factors: GradientFactors, in_place: bool = False) -> Array:
     """The gradient for logits, in their own dtype."""
     module = _array_module(rows.scores)
     device = rows.scores.device
-    result = module.empty(rows.scores.shape, dtype=rows.scores.dtype, device=device)
+    result = rows.scores
+    if not in_place:
+        result = module.empty(rows.scores.shape, dtype=rows.scores.dtype, device=device)
     scale = convert_like(factors.scale, rows.scores)
     shift = convert_like(factors.shift, rows.scores)
     label_term = convert_like(factors.label_term, rows.scores)

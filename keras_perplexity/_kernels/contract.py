@@ -65,4 +65,6 @@ class GradientFactors(NamedTuple):
 
 
 type Kernel = Callable[[Rows], RowSums]
-type GradientKernel = Callable[[Rows, GradientFactors], Array]
+type GradientKernel = Callable[..., Array]
+"""It takes `Rows` and `GradientFactors`. The fast ones also take `in_place`, and then write the
+result over the scores, which must be contiguous."""

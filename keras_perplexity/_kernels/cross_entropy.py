@@ -94,6 +94,11 @@ def _backward(rows: Rows, results: RowLosses, upstream: RowLosses) -> Array:
     return routes.run_gradient(rows, factors, differentiable=may_need_second_derivative)
 
 
+def factors_of_weighted_sum(results: RowLosses, weights: Array) -> GradientFactors:
+    """Return the factors for the gradient of `sum(weights * losses)` with respect to logits."""
+    return _factors_for_logits(results, upstream=RowLosses(losses=weights, pivot=0, total=0))
+
+
 def _factors_for_logits(results: RowLosses, upstream: RowLosses) -> GradientFactors:
     """The loss's gradient is `exp(row - shift) / total - one_hot(label)`.
 

@@ -142,10 +142,10 @@ def _triton(rows: Rows) -> RowSums:
     return triton.row_sums(rows)
 
 
-def _triton_gradient(rows: Rows, factors: GradientFactors) -> Array:
+def _triton_gradient(rows: Rows, factors: GradientFactors, in_place: bool = False) -> Array:
     from keras_perplexity._kernels import triton
 
-    return triton.gradient(rows, factors)
+    return triton.gradient(rows, factors, in_place)
 
 
 # The conditions.
@@ -263,6 +263,25 @@ def run_gradient(rows: Rows, factors: GradientFactors, *, differentiable: bool) 
     route = routing.first_fit(table, _facts_of(rows, traced=traced))
     gradient = route.function(_convert_for(route, rows), factors)
     return convert_like(gradient, rows.scores)
+
+
+def kernel_for_block(rows: Rows) -> Route[Kernel]:
+    """Choose the kernel for one block of a `LazyLogits`."""
+    return routing.first_fit(KERNELS, _facts_of_block(rows))
+
+
+def overwrite_with_gradient(rows: Rows, factors: GradientFactors) -> None:
+    """Replace the contiguous logits of such a block by their gradient."""
+    route = routing.first_fit(FAST_GRADIENTS, _facts_of_block(rows))
+    route.function(rows, factors, in_place=True)
+
+
+def _facts_of_block(rows: Rows) -> Facts:
+    """A block counts as large, so that even a small last one stays on its device.
+
+    It also counts as eager, because a CUDA graph can hold the launch of a Triton kernel.
+    """
+    return _facts_of(rows, traced=False)._replace(num_scores=None)
 
 
 def _choose_and_run_kernel(rows: Rows) -> RowSums:

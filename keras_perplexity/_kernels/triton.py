@@ -33,9 +33,9 @@ def row_sums(rows: Rows) -> RowSums:
     return sums
 
 
-def gradient(rows: Rows, factors: GradientFactors) -> torch.Tensor:
+def gradient(rows: Rows, factors: GradientFactors, in_place: bool = False) -> torch.Tensor:
     """The gradient for logits, in their own dtype."""
-    result = rows.scores.new_empty(rows.scores.shape)
+    result = rows.scores if in_place else rows.scores.new_empty(rows.scores.shape)
     scales = factors.scale.contiguous()
     shifts = factors.shift.contiguous()
     label_terms = factors.label_term.contiguous()

@@ -1,19 +1,20 @@
 """What a training step would cost on a GPU under torch, counted on tensors that hold no values.
 
-The sizes are those of Gemma 2 2B. A stand-in for the Triton kernel notes what that would move.
+The sizes are those of Gemma 2 2B. A stand-in for the launch of a Triton kernel notes what it
+would move.
 """
 
 import dataclasses
+import importlib
 
 import pytest
 from support.helpers import framework, only
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
-from keras_perplexity._fused import softmax
-from keras_perplexity._fused.contract import BlockResults
-from keras_perplexity._kernels.routing import Route, using
+from keras_perplexity._backends import backend
+from keras_perplexity._kernels.routing import using
 
-pytestmark = only("torch")
+pytestmark = [only("torch"), pytest.mark.needs("triton")]
 
 NUM_TOKENS = 8192
 HIDDEN_SIZE = 2304
@@ -53,15 +54,16 @@ def counting(cost):
 def cost(request, monkeypatch):
     cost = Cost()
 
-    def stand_in_for_triton(head, block):
-        reads_and_writes = 3
+    def count_launch(kernel, rows, *own_arguments):
+        """The kernel of the losses reads the logits. That of the gradient also writes them."""
+        is_gradient = kernel is triton_kernels._gradient_kernel
         cost.num_operations += 1
-        cost.bytes_moved += reads_and_writes * block.products.nbytes
-        cost.largest_block_bytes = max(cost.largest_block_bytes, block.products.nbytes)
-        losses = framework.empty_like(block.sum_weights)
-        return BlockResults(losses, is_top1=None, products_grad=block.products)
+        cost.bytes_moved += rows.scores.nbytes * (2 if is_gradient else 1)
+        cost.largest_block_bytes = max(cost.largest_block_bytes, rows.scores.nbytes)
 
-    monkeypatch.setattr(softmax, "ROUTES", [Route("triton", stand_in_for_triton)])
+    triton_kernels = importlib.import_module("keras_perplexity._kernels.triton")
+    monkeypatch.setattr(triton_kernels, "_launch", count_launch)
+    monkeypatch.setattr(backend, "device_type", lambda x: "cuda")
     with framework.device("meta"):
         hidden = framework.empty(NUM_TOKENS, HIDDEN_SIZE, dtype=framework.bfloat16)
         kernel = framework.empty(VOCAB_SIZE, HIDDEN_SIZE, dtype=getattr(framework, request.param))

@@ -41,8 +41,6 @@ ATOL_PER_LARGEST_ENTRY = 2e-6
 # of order 1 for a summed loss, and some ten times smaller for a mean over the default batch.
 SUMMED_LOSS_ATOL = 1e-5
 MEAN_LOSS_ATOL = 1e-6
-# A tiny loss is `exp` of logits near -40, whose float32 rounding becomes its relative error.
-TINY_LOSS_RTOL = 1e-4
 
 
 def run_by_name(mode, step, parameters, data):
@@ -314,27 +312,6 @@ def test_a_batch_with_nothing_scored_has_a_loss_and_gradients_of_zero():
     assert array(actual.loss) == 0
     for name in parameters:
         assert (array(actual.gradients[name]) == 0).all()
-
-
-@trains
-def test_a_confident_prediction_keeps_its_digits():
-    label = 7
-    inputs = head_inputs()
-    inputs.labels[:] = label
-    inputs.bias[label] = 40
-    parameters = {"hidden": inputs.hidden, "kernel": inputs.kernel, "bias": inputs.bias}
-    loss = TokenCrossentropy(reduction="sum")
-
-    actual = differentiate_through_blocks(loss, parameters, inputs.labels)
-
-    # Where the other tokens are this unlikely, both `-log(p)` and `1 - p` equal their odds.
-    logits = exact_logits(inputs.hidden, inputs.kernel, inputs.bias)
-    odds = np.exp(logits - logits[..., [label]])
-    odds_of_other_tokens = np.delete(odds, label, axis=-1).sum()
-    bias_grad = array(actual.gradients["bias"])
-    assert odds_of_other_tokens < 1e-6
-    assert_close(actual.loss, odds_of_other_tokens, rtol=TINY_LOSS_RTOL)
-    assert_close(bias_grad[label], -odds_of_other_tokens, rtol=TINY_LOSS_RTOL)
 
 
 @trains

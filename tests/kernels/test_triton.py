@@ -8,10 +8,13 @@ import math
 
 import numpy as np
 import pytest
+from fused.common import head_inputs, taking_route
+from fused.exact import exact_outputs
 from support import oracle
 from support.helpers import array, assert_close, batch, framework, only, run, softmax, tensor
 
-from keras_perplexity import Perplexity, TokenCrossentropy, token_nll
+from keras_perplexity import LazyLogits, Perplexity, TokenCrossentropy, token_nll
+from keras_perplexity._backends import backend
 from keras_perplexity._kernels.contract import GradientFactors, Rows
 
 pytestmark = [
@@ -31,6 +34,8 @@ GRADIENT_RTOL = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3}
 GRADIENT_ATOL = 1e-7
 # A row that overflows is shifted by a logit hundreds away, which costs `exp` some digits.
 OVERFLOWED_GRADIENT_RTOL = 2e-5
+# The gradient of a weight is a float32 sum of terms near 1, which cancel.
+SUMMED_GRADIENT_ATOL = 1e-5
 
 
 def losses_of(sums, rows=...):
@@ -205,3 +210,20 @@ def test_a_failing_triton_warns_once_and_a_slower_path_serves_all_later_calls():
         rtol=OVERFLOWED_GRADIENT_RTOL,
         atol=GRADIENT_ATOL,
     )
+
+
+@pytest.mark.parametrize("soft_cap", [None, 3.0])
+def test_lazy_logits_get_their_gradient_from_these_kernels_in_place(soft_cap, monkeypatch):
+    """The vocabulary is odd, so the buffer of a block has spare columns."""
+    inputs = head_inputs(token_shape=(5,), vocab_size=37)
+    parameters = {"hidden": inputs.hidden, "kernel": inputs.kernel, "bias": inputs.bias}
+    leaves = {name: tensor(x).requires_grad_() for name, x in parameters.items()}
+    monkeypatch.setattr(backend, "device_type", lambda x: "cuda")
+
+    with taking_route("blocks"):
+        logits = LazyLogits(**leaves, soft_cap=soft_cap)
+        TokenCrossentropy(reduction="sum")(inputs.labels, logits).backward()
+
+    exact = exact_outputs(parameters, inputs.labels, np.ones(5), soft_cap=soft_cap)
+    for name, leaf in leaves.items():
+        assert_close(leaf.grad, exact.gradients[name], atol=SUMMED_GRADIENT_ATOL)

@@ -38,13 +38,11 @@ class BlockOps:
     """A method that writes does so in place where it can. Its result must be used all the same.
 
     Attributes:
-        arrays_are_mutable: Whether arrays can change, so that one buffer can serve all blocks.
-        compiles_loops: Whether the pass is compiled, and so needs `loop` and the two methods for
-            slices.
+        is_compiled: Whether XLA compiles the pass. If not, it runs operation by operation, on
+            arrays that can change.
     """
 
-    arrays_are_mutable = True
-    compiles_loops = False
+    is_compiled = False
 
     # Matmuls.
 
@@ -73,11 +71,11 @@ class BlockOps:
         return total
 
     def new_buffer(self, num_rows: int, num_columns: int, like: Array) -> Array | None:
-        """Return memory for `matmul_into`, or None if the framework manages that itself."""
+        """Return contiguous memory of at least this shape, or None if XLA manages the memory."""
         return np.empty((num_rows, num_columns), like.dtype)
 
     def matmul_into(self, buffer: Array | None, a: Array, b: Array, transpose_b: bool) -> Array:
-        """Return the product in the operands' dtype, in the first rows of the buffer."""
+        """Return the product in the operands' dtype, in the buffer's first rows and columns."""
         return np.matmul(a, b.T if transpose_b else b, out=buffer[: len(a)])  # type: ignore[index]
 
     # Other operations.
@@ -94,11 +92,6 @@ class BlockOps:
         """Return `x * factor` as `dtype`."""
         return backend.cast(x * factor, dtype)
 
-    def tanh_in_place(self, x: Array) -> Array:
-        if self.arrays_are_mutable:
-            return backend.xp.tanh(x, out=x)
-        return backend.xp.tanh(x)
-
     def take_rows(self, x: Array, positions: Array) -> Array:
         return x[positions]
 
@@ -106,18 +99,6 @@ class BlockOps:
         """Add `rows` to what `take_rows` reads."""
         np.add.at(x, positions, rows)
         return x
-
-    def set_columns(self, matrix: Array, columns: Array, chosen: Array, values: Array) -> Array:
-        """Set `matrix[row, columns[row]] = values[row]` for each chosen row."""
-        xp = backend.xp
-        if self.arrays_are_mutable:
-            old_values = backend.take_along_last_axis(matrix, columns)
-            every_row = backend.arange(len(matrix), like=matrix)
-            matrix[every_row, columns] = xp.where(chosen, values, old_values)
-            return matrix
-        every_column = backend.arange(matrix.shape[1], like=matrix)
-        chosen_columns = xp.where(chosen, columns, -1)
-        return xp.where(every_column[None] == chosen_columns[:, None], values[:, None], matrix)
 
     # For compiled passes only.
 

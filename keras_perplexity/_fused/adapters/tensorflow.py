@@ -15,8 +15,7 @@ from keras_perplexity._fused.contract import HeadLosses, Operands, Targets, Want
 
 
 class TensorFlowBlockOps(BlockOps):
-    arrays_are_mutable = False
-    compiles_loops = True
+    is_compiled = True
 
     def matmul(
         self, a: Array, b: Array, dtype: str, transpose_a: bool = False, transpose_b: bool = False

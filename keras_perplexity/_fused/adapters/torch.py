@@ -41,10 +41,11 @@ class TorchBlockOps(BlockOps):
 
     def new_buffer(self, num_rows: int, num_columns: int, like: Array) -> Array:
         row_stride = math.ceil(num_columns / _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-        return empty((num_rows, row_stride), dtype_name(like), like)[:, :num_columns]
+        return empty((num_rows, row_stride), dtype_name(like), like)
 
     def matmul_into(self, buffer: Array, a: Array, b: Array, transpose_b: bool) -> Array:
-        return torch.mm(a, b.T if transpose_b else b, out=buffer[: len(a)])
+        b = b.T if transpose_b else b
+        return torch.mm(a, b, out=buffer[: a.shape[0], : b.shape[1]])
 
     def zeros(self, shape: tuple[Size, ...], dtype: str, like: Array) -> Array:
         return like.new_zeros(shape, dtype=getattr(torch, dtype))
