@@ -5,7 +5,7 @@ The contestants are:
 - "fused": `FusedHead`, with our loss and our metric.
 - "KerasHub": the plain model, with Keras's loss and KerasHub's metric.
 - "plain": the plain model, with our loss and our metric.
-- "product": the output layer's matmul alone, for scale.
+- "product": the output layer's matmuls alone, for scale: one in `evaluate`, and three in `fit`.
 """
 
 import functools
@@ -93,7 +93,7 @@ def measure_steps(
     """Race the contestants once for each step and each share of masked tokens.
 
     `with_plain` adds the contestant "plain" to every race. `with_product` adds "product" to the
-    race of `evaluate` with nothing masked, whose work is that one whole matmul.
+    races with nothing masked, whose work is those whole matmuls.
     """
     names = ["fused", "KerasHub"]
     if with_plain:
@@ -106,8 +106,8 @@ def measure_steps(
             timers = {}
             for name, model in models.items():
                 timers[name] = step_timer(model, step, case, masked_share=masked_share)
-            if with_product and step == "evaluate" and masked_share == 0:
-                timers["product"] = matmul_timer(case)
+            if with_product and masked_share == 0:
+                timers["product"] = matmul_timer(case, step)
             # Each of these functions times itself, so the race has only to call it.
             times = race(timers, rounds=3, timer=operator.call)
             yield WorkRow(work=describe(step, case, masked_share=masked_share), ms=times)
@@ -190,14 +190,21 @@ def step_timer(
     )
 
 
-def matmul_timer(case: Case) -> Callable[[], float]:
-    """Return a function that gives the milliseconds of the output layer's matmul."""
-    matmul = keras.ops.matmul
+def matmul_timer(case: Case, step: str) -> Callable[[], float]:
+    """Return a function that gives the milliseconds of the output layer's matmuls in a step."""
+
+    def three_matmuls(hidden: Array, weight: Array) -> tuple[Array, Array]:
+        logits = hidden @ weight
+        return logits @ keras.ops.transpose(weight), keras.ops.transpose(hidden) @ logits
+
+    matmuls = three_matmuls if step == "fit" else keras.ops.matmul
     if BACKEND == "jax":
-        matmul = compile_function(matmul)
+        matmuls = compile_function(matmuls)
+    elif BACKEND == "tensorflow":
+        matmuls = framework.function(matmuls)  # A graph transposes without a copy.
     hidden = keras.random.normal((case.tokens_per_batch, case.hidden_size))
     weight = keras.random.normal((case.hidden_size, case.vocab_size))
-    return functools.partial(time_call, matmul, hidden, weight)
+    return functools.partial(time_call, matmuls, hidden, weight)
 
 
 def describe(step: str, case: Case, *, masked_share: float = 0.0) -> str:

@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py
 
-It runs torch and then JAX, each if it is installed, and takes about five minutes. It exits with an
+It runs torch and then JAX, each if it is installed and sees a GPU. It exits with an
 error if a check fails. The peers are compiled `cross_entropy`, Liger, Cut Cross-Entropy and optax.
 """
 
@@ -15,15 +15,16 @@ import sys
 
 BENCHMARKS = pathlib.Path(__file__).resolve().parent
 BACKENDS = ["torch", "jax"]
+NO_GPU = 3  # This is the exit code of a worker whose framework sees no GPU.
 
 
-def run_backend(backend: str) -> bool:
-    """Keras has one backend in a process, so each gets its own. Return whether it succeeded."""
+def run_backend(backend: str) -> int:
+    """Keras has one backend in a process, so each gets its own. Return its exit code."""
     environment = {**os.environ, "KERAS_BACKEND": backend}
     folders = [str(BENCHMARKS.parent), *environment.get("PYTHONPATH", "").split(os.pathsep)]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     process = subprocess.run([sys.executable, BENCHMARKS / "gpu_worker.py"], env=environment)
-    return process.returncode == 0
+    return process.returncode
 
 
 def main() -> None:
@@ -31,10 +32,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=installed)
     backends = parser.parse_args().backends
-    if not backends:
-        sys.exit("Install torch or JAX, with support for your GPU.")
 
-    failed = [backend for backend in backends if not run_backend(backend)]
+    exit_codes = {backend: run_backend(backend) for backend in backends}
+    if all(code == NO_GPU for code in exit_codes.values()):
+        sys.exit("Install torch or JAX, with support for your GPU.")
+    failed = [backend for backend, code in exit_codes.items() if code not in (0, NO_GPU)]
     if failed:
         sys.exit(f"Failed on {' and '.join(failed)}.")
 

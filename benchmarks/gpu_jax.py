@@ -82,5 +82,6 @@ def optax_loss(hidden: Array, weight: Array, labels: Array) -> Array:
 
 
 def peak_bytes(step: functools.partial[Any]) -> int:
-    memory = step.func.memory_analysis()
+    program = step.func
+    memory = program.memory_analysis()
     return memory.temp_size_in_bytes + memory.output_size_in_bytes

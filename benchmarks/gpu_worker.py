@@ -2,15 +2,17 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from backend import BACKEND, ON_GPU, framework
+from gpu import NO_GPU
 from gpu_problem import Problem, exact_results, make_problem
 from timing import race
 
 # This is `gpu_torch` or `gpu_jax`. Both have the same functions.
-side = importlib.import_module(f"gpu_{BACKEND}")
+on_backend = importlib.import_module(f"gpu_{BACKEND}")
 
 MIB = 2**20
 
@@ -40,7 +42,7 @@ RACES = [
 def check(title: str, problem: Problem) -> bool:
     exact = exact_results(problem)
     errors = {}
-    for name, result in side.our_results(problem).items():
+    for name, result in on_backend.our_results(problem).items():
         errors[name] = np.linalg.norm(result - exact[name]) / np.linalg.norm(exact[name])
     passed = all(error < MAX_ERROR[problem.dtype] for error in errors.values())
     listed = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
@@ -61,20 +63,33 @@ def run_checks() -> bool:
     return all(outcomes)
 
 
+def can_run(name: str, step: Callable[[], object]) -> bool:
+    """A peer may run out of memory, or not work with this release of its framework."""
+    try:
+        step()
+    except Exception as error:
+        if name.startswith("ours"):
+            raise
+        print(f"  {name} failed: {type(error).__name__}")
+        return False
+    return True
+
+
 def run_race(case: Race) -> None:
     print(
         f"\n{case.title}: {case.num_tokens} tokens, {case.masked_share:.0%} masked, hidden size "
         f"{case.hidden_size}, {case.vocab_size} classes, bfloat16"
     )
-    arguments = side.random_arguments(
+    arguments = on_backend.random_arguments(
         case.num_tokens, case.hidden_size, case.vocab_size, case.masked_share
     )
     for with_gradients in (False, True):
-        steps = side.contestants(arguments, with_gradients=with_gradients)
+        steps = on_backend.contestants(arguments, with_gradients=with_gradients)
+        steps = {name: step for name, step in steps.items() if can_run(name, step)}
         times = race(steps, repeats=5)
         print("  With both gradients" if with_gradients else "  The loss alone")
         for name, step in steps.items():
-            mib = side.peak_bytes(step) / MIB
+            mib = on_backend.peak_bytes(step) / MIB
             loss, *_ = step()
             figures = f"{times[name]:7.1f} ms {mib:7.0f} MiB   loss {float(loss):.4f}"
             print(f"    {name:24} {figures}", flush=True)
@@ -82,8 +97,9 @@ def run_race(case: Race) -> None:
 
 def main() -> None:
     if not ON_GPU:
-        sys.exit(f"{BACKEND} sees no GPU.")
-    print(f"\n=== {BACKEND} {framework.__version__} on {side.device_name()} ===")
+        print(f"{BACKEND} sees no GPU.")
+        sys.exit(NO_GPU)
+    print(f"\n=== {BACKEND} {framework.__version__} on {on_backend.device_name()} ===")
     if not run_checks():
         sys.exit(1)
     print("\nMemory is the peak beyond the inputs, and includes the gradients that are returned.")

@@ -8,6 +8,7 @@ largest needs about 13 GiB.
 
 import concurrent.futures
 import multiprocessing
+import os
 import sys
 
 import keras
@@ -49,6 +50,9 @@ def peak_gib_in_new_process(length: int, *, fused: bool) -> float:
 
 
 def main() -> None:
+    _, chart_path = sys.argv
+    # The processes inherit this, and so see no GPU.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     figure = Figure(figsize=(6, 3), layout="constrained")
     axes = figure.subplots()
     for fused in (False, True):
@@ -63,7 +67,7 @@ def main() -> None:
     axes.set_ylim(bottom=0)
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(sys.argv[1])
+    figure.savefig(chart_path)
 
 
 if __name__ == "__main__":

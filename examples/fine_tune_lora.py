@@ -2,6 +2,8 @@
 
 It is an ordinary KerasHub script, except for the one line that has `FusedHead`.
 
+KerasHub does not import on Keras 3.16, so install an earlier one:
+
 pip install ".[jax]" "keras<3.16" keras-hub grain safetensors
 KERAS_BACKEND=jax python examples/fine_tune_lora.py
 """
@@ -74,6 +76,7 @@ print(lm.generate("Write 5/3 in words.\nAnswer:", max_length=LENGTH))
 
 # The checkpoint is an ordinary weights file, so the model loads it without `FusedHead`.
 plain = load_language_model()
+# It is only evaluated, so it needs no optimizer.
 plain.compile(optimizer=None, weighted_metrics=[Perplexity(from_logits=True)])
 plain.load_weights(CHECKPOINT)
 print(f"The plain model: perplexity {measure_perplexity(plain, validation_texts):.4f}")

@@ -144,7 +144,7 @@ def _score(
 ) -> WeightedLosses:
     masked_ids = arguments.as_id_tuple(arguments.read_mask_token_id(mask_token_id))
     options = Options(masked_ids, differentiable=True)
-    y_pred = shared_pass.resolve(y_true, y_pred, sample_weight, options)
+    y_pred = shared_pass.losses_if_lazy(y_true, y_pred, sample_weight, options)
     batch = read_batch(y_true, y_pred, sample_weight, from_logits=bool(from_logits))
     return score_batch(batch, options, losses_and_weights)
 

@@ -23,13 +23,13 @@ from keras_perplexity.losses import TokenCrossentropy
 from keras_perplexity.metrics import NatsPerUnit
 
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
-# A direct call gives logits. A step asks for `LazyLogits` by putting its inputs under this key.
+# A direct call gives logits. For `LazyLogits`, `_as_step_data` puts the inputs under this key.
 _STEP_INPUTS = "fused_head_step_inputs"
 # KerasHub's `generate` reads these from the model, where they are plain attributes.
 _GENERATION_SETTINGS = ("sampler", "generate_function")
 
 
-def _taking_data(name: str) -> Function:
+def _with_preprocessing(name: str) -> Function:
     """Return Keras's method `name`, after whatever the model's class does first with the data."""
 
     @functools.wraps(getattr(keras.Model, name))
@@ -37,11 +37,12 @@ def _taking_data(name: str) -> Function:
         if not name.startswith("predict"):
             self._update_split()
             self._adopt_compile()
-        run = getattr(super(FusedHead, self), name)
+        keras_method = getattr(super(FusedHead, self), name)
         has_own_method = own_methods.is_overridden(self.model, name)
-        if has_own_method and not pipeline.is_preprocessed(self.model, x, kwargs):
-            run = own_methods.ending_in(run, self.model, name)
-        return run(x, *args, **kwargs)
+        if not has_own_method or pipeline.skips_preprocessing(self.model, x, kwargs):
+            return keras_method(x, *args, **kwargs)
+        models_method = own_methods.with_super_replaced(keras_method, self.model, name)
+        return models_method(x, *args, **kwargs)
 
     return method
 
@@ -96,7 +97,8 @@ class FusedHead(keras.Model):
         kwargs["autocast"] = False  # The model's own layers cast the inputs.
         super().__init__(**kwargs)
         self._has_own_compile = False
-        self._nests_model = False
+        # This is true while a weights file of 0.3.0 is read, and after its `.keras` file was.
+        self._has_nested_layout = False
         self._split: Split | None = None
         self.supports_masking = True
         self.built = True
@@ -122,7 +124,8 @@ class FusedHead(keras.Model):
     # The step.
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        if not (isinstance(inputs, dict) and _STEP_INPUTS in inputs):
+        is_from_a_step = isinstance(inputs, dict) and _STEP_INPUTS in inputs
+        if not is_from_a_step:
             return self.model(inputs, training=training)
         split = self._split
         assert split is not None  # A step follows a `compile`, which splits the model.
@@ -144,12 +147,12 @@ class FusedHead(keras.Model):
         *state, data = args
         return super().test_step(*state, _as_step_data(data))
 
-    fit = _taking_data("fit")
-    evaluate = _taking_data("evaluate")
-    predict = _taking_data("predict")
-    train_on_batch = _taking_data("train_on_batch")
-    test_on_batch = _taking_data("test_on_batch")
-    predict_on_batch = _taking_data("predict_on_batch")
+    fit = _with_preprocessing("fit")
+    evaluate = _with_preprocessing("evaluate")
+    predict = _with_preprocessing("predict")
+    train_on_batch = _with_preprocessing("train_on_batch")
+    test_on_batch = _with_preprocessing("test_on_batch")
+    predict_on_batch = _with_preprocessing("predict_on_batch")
 
     # Compiling.
 
@@ -159,7 +162,9 @@ class FusedHead(keras.Model):
             self._compile_checked(*args, **kwargs)
         else:
             # The class has defaults and further arguments, such as KerasHub's `sampler`.
-            models_compile = own_methods.ending_in(self._compile_checked, self.model, "compile")
+            models_compile = own_methods.with_super_replaced(
+                self._compile_checked, self.model, "compile"
+            )
             models_compile(**_by_name(args, kwargs))
             # KerasHub's `generate` obeys these two as well.
             self.model.run_eagerly = self.run_eagerly
@@ -216,7 +221,7 @@ class FusedHead(keras.Model):
     @property
     def layers(self) -> list[keras.Layer]:
         # Keras arranges a file by this list, and in the files of 0.3.0 it is the model alone.
-        return [self.model] if self._nests_model else self.model.layers
+        return [self.model] if self._has_nested_layout else self.model.layers
 
     compute_output_shape = _of_the_model("compute_output_shape")
     export = _of_the_model("export")
@@ -236,12 +241,12 @@ class FusedHead(keras.Model):
         if layout is Layout.MODEL:
             with self._optimizer_lent():
                 return self.model.load_weights(filepath, *args, **kwargs)
-        nested_before = self._nests_model
-        self._nests_model = layout is Layout.NESTED
+        nested_before = self._has_nested_layout
+        self._has_nested_layout = layout is Layout.NESTED
         try:
             return super().load_weights(filepath, *args, **kwargs)
         finally:
-            self._nests_model = nested_before
+            self._has_nested_layout = nested_before
 
     @contextlib.contextmanager
     def _optimizer_lent(self) -> Iterator[None]:
@@ -273,7 +278,7 @@ class FusedHead(keras.Model):
             "trainable": self.trainable,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
             "model": keras.saving.serialize_keras_object(self.model),
-            weights_files.LAYOUT_KEY: self._nests_model,
+            weights_files.LAYOUT_KEY: self._has_nested_layout,
         }
 
     @classmethod
@@ -282,7 +287,7 @@ class FusedHead(keras.Model):
         nests_model = options.pop(weights_files.LAYOUT_KEY, True)
         model = keras.saving.deserialize_keras_object(options.pop("model"))
         fused = cls(model, **options)
-        fused._nests_model = nests_model
+        fused._has_nested_layout = nests_model
         return fused
 
 

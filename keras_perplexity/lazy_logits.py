@@ -51,7 +51,8 @@ class LazyLogits(LogitFactors):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         lazy = super().__new__(cls)
-        if (args or kwargs) and _prepare_keras():
+        is_copied_or_unpickled = not args and not kwargs
+        if not is_copied_or_unpickled and _patch_and_check_if_building():
             # Keras is tracing a model for its shapes, and can describe only tensors.
             lazy.__init__(*args, **kwargs)  # type: ignore[misc]
             return lazy._placeholder()
@@ -122,7 +123,7 @@ class LazyLogits(LogitFactors):
         head = make_head(
             tensors, self.soft_cap, transposed=bool(self.transposed), dtype=dtype_name(hidden)
         )
-        logits = overwriting.if_unchanged(self, build_logits(head, tensors))
+        logits = overwriting.checked(self, build_logits(head, tensors))
         return logits if mask is None else masks.attach_mask(logits, mask)
 
     # Through these three, any other code that expects an array gets the built logits.
@@ -135,7 +136,8 @@ class LazyLogits(LogitFactors):
         return logits if dtype is None else backend.cast(logits, dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if self._has_gradient and running.now.metrics_call is None:
+        is_for_a_metric = running.now.metrics_call is not None  # Metrics need no gradient.
+        if self._has_gradient and not is_for_a_metric:
             raise ValueError(
                 "As a NumPy array, this `LazyLogits` would lose its gradient. Call its `build()` "
                 "for a tensor."
@@ -166,7 +168,7 @@ def _read_variables(hidden: Any, kernel: Any, bias: Any) -> Operands:
 
 
 @compiler.call_while_tracing
-def _prepare_keras() -> bool:
+def _patch_and_check_if_building() -> bool:
     """Patch Keras if that is not done yet, and return whether it is building a model."""
     _patch_once()
     return internals.is_building()

@@ -106,13 +106,15 @@ class TokenCrossentropy(StepAwareLoss):
         if type(self).call is not TokenCrossentropy.call:
             return self._reduce_overridden_call(y_true, y_pred, sample_weight)
         options = self._options()._replace(is_summed=self.reduction not in (None, "none"))
-        y_pred = shared_pass.resolve(y_true, y_pred, sample_weight, options)
+        y_pred = shared_pass.losses_if_lazy(y_true, y_pred, sample_weight, options)
         return self._reduce(read_batch(y_true, y_pred, sample_weight, from_logits=True))
 
     @entry_point
     def call(self, y_true: Any, y_pred: Any) -> Array:
         """Return each token's loss, unweighted. A subclass may override this."""
-        y_pred = shared_pass.resolve(y_true, y_pred, sample_weight=None, options=self._options())
+        y_pred = shared_pass.losses_if_lazy(
+            y_true, y_pred, sample_weight=None, options=self._options()
+        )
         batch = read_batch(y_true, y_pred, sample_weight=None, from_logits=True)
         each = self._score(batch, _keep_each_token)
         return masks.attach_mask(each.weighted_losses, cast(each.unmasked, "bool"))
@@ -131,7 +133,7 @@ class TokenCrossentropy(StepAwareLoss):
         return backend.mean_over_replicas(sums.weighted_loss, sums.num_unmasked)
 
     def _reduce_overridden_call(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Array:
-        """Weight and reduce what a subclass's `call` returns. It gets tensors, as from Keras."""
+        """Weight and reduce what a subclass's `call` returns. It gets tensors or a `LazyLogits`."""
         labels = as_array(y_true, "y_true")
         if not backend.is_tensor(labels) and is_integer(labels):
             labels = to_ids(labels)  # JAX would silently narrow a wrong label into a valid one.
@@ -144,15 +146,14 @@ class TokenCrossentropy(StepAwareLoss):
                 y_pred = masks.attach_mask(y_pred, predictions.mask)
         losses = self.call(labels, y_pred)
 
-        losses_shape = tuple(losses.shape)
-        has_token_rank = len(losses_shape) == len(source.shape) - 1
-        matches_labels = tuple(labels.shape) in (losses_shape, (*losses_shape, 1))
-        if not (has_token_rank and matches_labels):
-            # These are not the losses of the tokens, so the tokens' masks do not apply to them.
+        if not _is_one_for_each_token(losses, labels, num_token_axes=len(source.shape) - 1):
+            # The tokens' masks do not apply to them.
             reduction = KerasReduction(self.name, self.reduction, self._sums_dtype)
-            return reduction(losses, losses, sample_weight)
+            return reduction.reduce(losses, sample_weight)
         vocab_size = source.shape[-1] or INT32_MAX  # It may be unknown at trace time.
-        computed = Predictions(Losses(losses, vocab_size), predictions.mask)
+        # As in Keras, a mask that `call` has attached to its result applies too.
+        mask = _both_masks(predictions.mask, masks.mask_of(losses))
+        computed = Predictions(Losses(losses, vocab_size), mask)
         return self._reduce(read_batch(labels, computed, sample_weight, from_logits=True))
 
     def _score[Summary: (_Unreduced, _Sums)](
@@ -167,6 +168,18 @@ class TokenCrossentropy(StepAwareLoss):
     def _options(self) -> Options:
         masked_ids = arguments.as_id_tuple(self.mask_token_id)
         return Options(masked_ids, self._sums_dtype, differentiable=True)
+
+
+def _is_one_for_each_token(losses: Array, labels: Array, num_token_axes: int) -> bool:
+    losses_shape = tuple(losses.shape)
+    matches_labels = tuple(labels.shape) in (losses_shape, (*losses_shape, 1))
+    return len(losses_shape) == num_token_axes and matches_labels
+
+
+def _both_masks(first: Array | None, second: Array | None) -> Array | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return keras.ops.logical_and(first, second)
 
 
 def _refuse_to_cut_a_gradient(y_pred: Any) -> None:

@@ -120,7 +120,7 @@ class NatsPerUnit(StepAwareMetric):
             ValueError: For a wrong shape or type, and in an eager call for a wrong value
                 at a scored position. The state stays as it was.
         """
-        y_pred = shared_pass.resolve(y_true, y_pred, sample_weight, self._options())
+        y_pred = shared_pass.losses_if_lazy(y_true, y_pred, sample_weight, self._options())
         batch = read_batch(
             y_true,
             y_pred,

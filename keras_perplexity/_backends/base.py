@@ -185,7 +185,10 @@ class Autodiff:
         return x
 
     def visit_primals(self, visit: Function, *tensors: Array) -> None:
-        """Call `visit` on the values that these tracers become when they leave `jax.grad`."""
+        """Call `visit` on the values that these tracers become when they leave `jax.grad`.
+
+        An argument may also be a record of tracers.
+        """
 
 
 class Flagged(NamedTuple):

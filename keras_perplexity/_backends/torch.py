@@ -174,6 +174,8 @@ class TorchAutodiff(Autodiff):
         values = x.detach().to_local() if _is_dtensor(x) else x.detach()
         # A sum of integers wraps around, and is exact in any order. A wider one would copy `x`.
         bits = values.view(_INTEGER_OF_SIZE[values.element_size()])
+        if bits.ndim < 2:  # A bias is small, and one sum would tell little of it.
+            return bits.clone()
         return bits.sum(-1, dtype=bits.dtype)
 
     def copy_if_trained(self, x: Any) -> Any:

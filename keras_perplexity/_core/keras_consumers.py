@@ -12,7 +12,7 @@ from keras_perplexity._backends import Array, backend
 from keras_perplexity._backends.arrays import cast, entry_point
 from keras_perplexity._core import shared_pass
 from keras_perplexity._core.inputs import read_batch
-from keras_perplexity._core.needs import if_one_for_each_token, needs_of_accuracy
+from keras_perplexity._core.needs import needs_of_accuracy, token_weights_or_none
 from keras_perplexity._core.tokens import Options, Tokens, score_batch
 from keras_perplexity._fused.logit_factors import LogitFactors
 from keras_perplexity._keras import internals, masks
@@ -23,6 +23,9 @@ class KerasReduction(keras.losses.Loss):
 
     def call(self, y_true: Any, y_pred: Any) -> Array:
         return y_pred
+
+    def reduce(self, losses: Array, sample_weight: Any) -> Array:
+        return self(y_true=losses, y_pred=losses, sample_weight=sample_weight)
 
 
 class _TokenLosses(NamedTuple):
@@ -44,26 +47,28 @@ def sparse_crossentropy(
         raise ValueError(
             "`LazyLogits` are logits, but the loss takes probabilities. Pass it `from_logits=True`."
         )
+    # The mask is kept privately, because Keras's own loss would not hand it to Keras's metrics.
     masks.carry_mask_out_of_grad(lazy.hidden, masks.attach_private_mask)
     masked_ids = () if settings.ignore_class is None else (int(settings.ignore_class),)
     min_dtype = "float64" if loss.dtype == "float64" else "float32"
-    token_weights = if_one_for_each_token(sample_weight, lazy)
+    token_weights = token_weights_or_none(sample_weight, lazy)
     # The gradient is known in advance only if Keras will sum with these very weights. It rounds
     # them to the loss's dtype.
-    has_our_weights = token_weights is sample_weight and loss.dtype == min_dtype
-    is_summed = has_our_weights and loss.reduction not in (None, "none")
+    has_other_weights = sample_weight is not None and token_weights is None
+    sums_with_our_weights = not has_other_weights and loss.dtype == min_dtype
+    is_summed = sums_with_our_weights and loss.reduction not in (None, "none")
     options = Options(masked_ids, min_dtype, differentiable=True, is_summed=is_summed)
 
-    predictions = shared_pass.resolve(y_true, lazy, token_weights, options)
-    has_weight = None if token_weights is None else keras.ops.not_equal(token_weights, 0)
-    batch = read_batch(y_true, predictions, has_weight, from_logits=True)
+    predictions = shared_pass.losses_if_lazy(y_true, lazy, token_weights, options)
+    nonzero_mask = None if token_weights is None else keras.ops.not_equal(token_weights, 0)
+    batch = read_batch(y_true, predictions, nonzero_mask, from_logits=True)
     each = score_batch(batch, options, _losses_and_mask)
 
     like = batch.source.main_array
     losses = backend.to_tensor(cast(each.losses, min_dtype), like)
     if masked_ids or batch.mask is not None:
         losses = masks.attach_mask(losses, backend.to_tensor(each.unmasked, like))
-    return KerasReduction(loss.name, loss.reduction, loss.dtype)(losses, losses, sample_weight)
+    return KerasReduction(loss.name, loss.reduction, loss.dtype).reduce(losses, sample_weight)
 
 
 class AccuracyInputs(NamedTuple):
@@ -77,7 +82,7 @@ def accuracy_inputs(y_true: Any, lazy: LogitFactors, sample_weight: Any) -> Accu
 
     Class 0 wins where the true label has the largest logit, so the accuracy is the same.
     """
-    token_weights = if_one_for_each_token(sample_weight, lazy)
+    token_weights = token_weights_or_none(sample_weight, lazy)
     needs = needs_of_accuracy(is_weighted=token_weights is not None)
     request = shared_pass.Request(y_true, token_weights, needs)
     results = shared_pass.results_for_metric(lazy, request)

@@ -21,6 +21,7 @@ class Needs(NamedTuple):
     """Whether an accuracy needs to know if each label has the largest logit."""
 
     def joined_with(self, other: Needs) -> Needs:
+        """Return the needs of both: a row may be skipped only if both would skip it."""
         needs_float64 = "float64" in (self.min_dtype, other.min_dtype)
         return Needs(
             masked_ids=tuple(i for i in self.masked_ids if i in other.masked_ids),
@@ -39,10 +40,11 @@ def needs_of_accuracy(*, is_weighted: bool) -> Needs:
     return Needs(masked_ids=(), skips_zero_weights=is_weighted, min_dtype="float32", top1=True)
 
 
-def if_one_for_each_token(sample_weight: Any, lazy: LogitFactors) -> Any:
+def token_weights_or_none(sample_weight: Any, lazy: LogitFactors) -> Any:
     """Return the weights by which Keras's own loss and accuracy may skip rows, or else None.
 
-    Keras aligns weights of fewer axes than the tokens otherwise than we do.
+    Weights of fewer axes than the tokens skip none. We would align them with the first axes, but
+    Keras may align them with the last.
     """
     if sample_weight is None:
         return None
@@ -56,7 +58,7 @@ def with_needs_of_metrics(
 ) -> Needs:
     """Add what the model's compiled metrics will need. Any other metric gets built logits."""
     compiled = internals.compiled_with(model)
-    has_token_weights = if_one_for_each_token(sample_weight, lazy) is not None
+    has_token_weights = token_weights_or_none(sample_weight, lazy) is not None
     for metric in compiled.metrics:
         needs = _with_needs_of(needs, metric, is_weighted=False)
     for metric in compiled.weighted_metrics:

@@ -7,6 +7,7 @@ the loss also computes the tokens that only the model's metrics want.
 """
 
 import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from keras_perplexity._backends import Array, autodiff, backend, compiler
@@ -51,7 +52,7 @@ class _Pass(NamedTuple):
     results: HeadLosses
 
 
-def resolve(y_true: Any, y_pred: Any, sample_weight: Any, options: Options) -> Any:
+def losses_if_lazy(y_true: Any, y_pred: Any, sample_weight: Any, options: Options) -> Any:
     """Return what to pass `read_batch` as `y_pred`. For a `LazyLogits`, that is its losses."""
     if not isinstance(y_pred, LogitFactors):
         return y_pred
@@ -70,7 +71,7 @@ def results_for_metric(lazy: LogitFactors, request: Request) -> HeadLosses:
     Raises:
         ValueError: If a new one is needed, and the weights have been overwritten.
     """
-    last_pass = lazy.last_pass or _passes_out_of_grad.get(id(lazy.hidden))
+    last_pass = lazy.last_pass or _passes_of_primals.get(_identity(lazy))
     if last_pass is not None:
         if _serves(last_pass, lazy, request):
             return last_pass.results
@@ -96,15 +97,19 @@ def _losses_with_gradient(lazy: LogitFactors, request: Request, options: Options
 
 
 def _refusing_gradient(losses: Array, lazy: LogitFactors) -> Array:
-    """Without this, a sum of these and other losses would silently train on the others alone."""
+    """Return the losses in a form whose backward pass raises.
+
+    If they had no gradient at all, a sum with other losses would silently train on those alone.
+    """
 
     def refuse(*_: Array) -> Array:
         raise overwriting.changed_weights_error()
 
-    for operand in (lazy.hidden, lazy.kernel, lazy.bias):
-        if autodiff.tracks_gradient(operand):
-            return autodiff.custom_gradient(lambda _: losses + 0, refuse, operand)
-    return losses
+    tracked = [x for x in (lazy.hidden, lazy.kernel, lazy.bias) if autodiff.tracks_gradient(x)]
+    if not tracked:
+        return losses
+    # The addition makes a new tensor, so that the kept one gets no gradient.
+    return autodiff.custom_gradient(lambda _: losses + 0, refuse, tracked[0])
 
 
 # Computing a pass.
@@ -123,7 +128,7 @@ def _compute(lazy: LogitFactors, request: Request, loss_options: Options | None)
     plan = make_plan(batch.source, Options(min_dtype=request.needs.min_dtype), traced=traced)
     static = (request.needs, loss_options, plan)
     ids, results = compiler.run_as_one_program(_compute_on_tensors, static, batch).value
-    losses = overwriting.if_unchanged(lazy, results.losses)
+    losses = overwriting.checked(lazy, results.losses)
     return _Pass(request, ids, HeadLosses(losses, results.is_top1))
 
 
@@ -160,48 +165,68 @@ def _needed_ids(batch: Batch, needs: Needs) -> Array:
 # Keeping a pass.
 
 # In a JAX training step, the metrics get a copy of the `LazyLogits` that holds the primal values.
-# It finds the pass here, by the `id` of its hidden states.
-_passes_out_of_grad: dict[int, _Pass] = {}
+# It finds the pass here, by its `_identity`.
+_passes_of_primals: dict[Hashable, _Pass] = {}
+
+
+def _identity(lazy: LogitFactors) -> Hashable:
+    """Two heads may share their hidden states, so every field counts."""
+    return id(lazy.hidden), id(lazy.kernel), id(lazy.bias), lazy.soft_cap, lazy.transposed
 
 
 def _keep(lazy: LogitFactors, new_pass: _Pass) -> None:
     losses, is_top1 = new_pass.results
-    # A traced value must not outlive its trace, but in the user's code the `LazyLogits` might. In a
-    # Keras step it does not, and torch's compiler hands such values out as real ones.
     is_in_step = running.now.loss_model is not None
-    if is_in_step or backend.name == "torch" or backend.is_concrete(losses):
+    # A traced value must not outlive its trace, as it would on a `LazyLogits` that the user keeps.
+    is_safe_to_keep = (
+        backend.is_concrete(losses)
+        or is_in_step  # The step's `LazyLogits` ends with the step.
+        or backend.name == "torch"  # Its compiler hands traced values out as real ones.
+    )
+    if is_safe_to_keep:
         results = HeadLosses(autodiff.stop_gradient(losses), is_top1)
         lazy.last_pass = new_pass._replace(results=results)
     if is_in_step and backend.is_tracer(losses):
-        _carry_out_of_grad(lazy, new_pass)
+        _keep_for_primals(lazy, new_pass)
 
 
-def _carry_out_of_grad(lazy: LogitFactors, new_pass: _Pass) -> None:
-    def keep(hidden: Array, losses: Array, is_top1: Array | None) -> None:
-        _passes_out_of_grad[id(hidden)] = new_pass._replace(results=HeadLosses(losses, is_top1))
-        weakref.finalize(hidden, _passes_out_of_grad.pop, id(hidden), None)
+def _keep_for_primals(lazy: LogitFactors, new_pass: _Pass) -> None:
+    def keep(primal_lazy: LogitFactors, primal_results: HeadLosses) -> None:
+        key = _identity(primal_lazy)
+        _passes_of_primals[key] = new_pass._replace(results=primal_results)
+        weakref.finalize(primal_lazy.hidden, _passes_of_primals.pop, key, None)
 
-    autodiff.visit_primals(keep, lazy.hidden, *new_pass.results)
+    autodiff.visit_primals(keep, lazy, new_pass.results)
 
 
 def _serves(last_pass: _Pass, lazy: LogitFactors, request: Request) -> bool:
     """Whether the pass has computed each row that the request needs, for the same label."""
     had = last_pass.request.needs
     wanted = request.needs
-    joined = had.joined_with(wanted)
-    if joined.top1 != had.top1 or joined.min_dtype != had.min_dtype:
+    lacks_top1 = wanted.top1 and not had.top1
+    lacks_precision = wanted.min_dtype == "float64" and had.min_dtype != "float64"
+    if lacks_top1 or lacks_precision:
         return False
     if backend.is_concrete(last_pass.ids) and backend.is_concrete(lazy.hidden):
         batch = _read(lazy, request)
         if all(map(backend.is_concrete, batch.arrays())):
-            wanted_ids = _needed_ids(batch._replace(labels=to_numpy(batch.labels)), wanted)
-            is_served = (wanted_ids == _NOT_NEEDED) | (wanted_ids == to_numpy(last_pass.ids))
-            return bool(is_served.all())
+            return _has_these_ids(last_pass, batch, wanted)
+    return _had_these_arguments(last_pass.request, request)
 
-    # In a trace no values can be compared, so the arguments must be the very same objects.
-    if request.y_true is not last_pass.request.y_true or joined.masked_ids != had.masked_ids:
+
+def _has_these_ids(last_pass: _Pass, batch: Batch, needs: Needs) -> bool:
+    wanted_ids = _needed_ids(batch._replace(labels=to_numpy(batch.labels)), needs)
+    is_served = (wanted_ids == _NOT_NEEDED) | (wanted_ids == to_numpy(last_pass.ids))
+    return bool(is_served.all())
+
+
+def _had_these_arguments(earlier: Request, request: Request) -> bool:
+    """In a trace no values can be compared, so the arguments must be the very same objects."""
+    skipped_only_masked_ids = all(i in request.needs.masked_ids for i in earlier.needs.masked_ids)
+    if request.y_true is not earlier.y_true or not skipped_only_masked_ids:
         return False
-    if not had.skips_zero_weights or last_pass.request.sample_weight is None:
+    skipped_zero_weights = earlier.needs.skips_zero_weights and earlier.sample_weight is not None
+    if not skipped_zero_weights:
         return True
     weights = running.original_weights(request.sample_weight)
-    return wanted.skips_zero_weights and weights is last_pass.request.sample_weight
+    return request.needs.skips_zero_weights and weights is earlier.sample_weight

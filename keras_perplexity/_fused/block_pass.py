@@ -14,10 +14,10 @@ from keras_perplexity._fused.block_rows import Block, ScoredRows
 from keras_perplexity._fused.block_sizes import rows_per_block
 from keras_perplexity._fused.contract import (
     WHOLE_VOCABULARY,
-    BlockLogits,
     Head,
     Operands,
     PassOutputs,
+    SoftmaxInputs,
     Targets,
     VocabShard,
     Wanted,
@@ -46,11 +46,11 @@ def run_pass(
         hidden = backend.cast(block.read(operands.hidden), head.matmul_dtype)
         products = block_ops.matmul_into(buffer, hidden, weight, transpose_b=head.transposed)
         sum_weights = block.read(targets.sum_weights) if any(wanted) else None
-        logits = BlockLogits(products, bias, block.read(targets.labels), sum_weights, shard)
+        inputs = SoftmaxInputs(products, bias, block.read(targets.labels), sum_weights, shard)
         if block_ops.is_compiled:
-            results = softmax_formula.softmax(head, logits)
+            results = softmax_formula.softmax(head, inputs)
         else:
-            results = softmax_kernels.softmax(head, logits, buffer)
+            results = softmax_kernels.softmax(head, inputs, buffer)
 
         losses = block.add(outputs.losses, results.losses)
         is_top1 = block.add(outputs.is_top1, results.is_top1) if head.with_top1 else None
@@ -93,18 +93,27 @@ def _add_grads(
 
 
 def _add_weight_grad(head: Head, total: Array, hidden: Array, products_grad: Array) -> Array:
-    def add(total: Array, hidden: Array) -> Array:
-        if head.transposed:
-            return block_ops.add_matmul(total, products_grad, hidden)
-        return block_ops.add_matmul(total, hidden, products_grad)
-
     num_rows, hidden_size = hidden.shape
-    adds_in_place = not (block_ops.is_compiled and head.on_cpu)
-    if adds_in_place or hidden_size <= num_rows:
-        return add(total, hidden)
+    is_xla_on_cpu = block_ops.is_compiled and head.on_cpu
+    if is_xla_on_cpu and hidden_size > num_rows:
+        return _add_weight_grad_in_parts(head, total, hidden, products_grad)
+    return _add_outer_products(head, total, hidden, products_grad)
 
-    # On a CPU, XLA stores a product before it adds it. To keep that no larger than the block's
-    # logits, the hidden units are taken a few at a time.
+
+def _add_outer_products(head: Head, total: Array, hidden: Array, products_grad: Array) -> Array:
+    if head.transposed:
+        return block_ops.add_matmul(total, products_grad, hidden)
+    return block_ops.add_matmul(total, hidden, products_grad)
+
+
+def _add_weight_grad_in_parts(
+    head: Head, total: Array, hidden: Array, products_grad: Array
+) -> Array:
+    """On a CPU, XLA stores a product before it adds it, which would take a whole weight's memory.
+
+    So the hidden units are taken a few at a time, and no product is larger than the block's logits.
+    """
+    num_rows, hidden_size = hidden.shape
     hidden_axis = 1 - head.vocab_axis
     num_parts = math.ceil(hidden_size / num_rows)
     part_size = math.ceil(hidden_size / num_parts)
@@ -116,7 +125,7 @@ def _add_weight_grad(head: Head, total: Array, hidden: Array, products_grad: Arr
         is_new = start + backend.arange(part_size, like=hidden) >= first_new_unit
         units = block_ops.read_slice(hidden, axis=1, start=start, size=part_size)
         part = block_ops.read_slice(total, hidden_axis, start, part_size)
-        part = add(part, xp.where(is_new[None], units, 0))
+        part = _add_outer_products(head, part, xp.where(is_new[None], units, 0), products_grad)
         return block_ops.write_slice(total, hidden_axis, start, part)
 
     return block_ops.loop(num_parts, add_part, total)

@@ -31,7 +31,7 @@ class Block(NamedTuple):
     def add(self, x: Array, rows: Array) -> Array:
         """Add `rows` to those that `read` returns."""
         added = block_ops.add_rows(self._flatten(x), self.positions, self._zero_filler(rows))
-        # If it had another shape between the blocks than at the end, XLA would copy it.
+        # Restore the shape for each block. If that were done once at the end, XLA would copy `x`.
         return xp.reshape(added, (*self.token_shape, *rows.shape[1:]))
 
     def _flatten(self, x: Array) -> Array:
@@ -79,15 +79,17 @@ class ScoredRows:
     ) -> State:
         """A compiled loop reads its count at run time, but has blocks of one size.
 
-        So whole blocks are followed by small ones, which waste fewer rows. A remainder that would
-        need as many small blocks as make a whole one is run as a whole one, which is faster.
+        So whole blocks are followed by small tail blocks, which waste fewer rows. With blocks of
+        1,024 and tails of 256, a remainder of up to 768 rows runs as tails. A larger one would fill
+        four tails, and runs faster as one whole block.
         """
         tail_size = math.ceil(block_size / _TAIL_BLOCKS_PER_BLOCK)
 
         def whole_block(index: Size, state: State) -> State:
             return step(index * block_size, block_size, state)
 
-        num_whole = (self._count + tail_size - 1) // block_size
+        max_filler = tail_size - 1
+        num_whole = (self._count + max_filler) // block_size
         state = block_ops.loop(num_whole, whole_block, state)
         tail_start = num_whole * block_size
 
@@ -95,7 +97,7 @@ class ScoredRows:
             return step(tail_start + index * tail_size, tail_size, state)
 
         # This is 0 or less if the whole blocks have covered every row.
-        num_tails = (self._count - tail_start + tail_size - 1) // tail_size
+        num_tails = (self._count - tail_start + max_filler) // tail_size
         return block_ops.loop(num_tails, tail_block, state)
 
     def _block(self, start: Size, size: int) -> Block:

@@ -20,12 +20,13 @@ class _Limits(NamedTuple):
     """A matmul computes this many rows at a time, so a block holds a multiple of it."""
 
 
-# On a CPU, XLA holds two arrays of a block's size.
+# These leave room for the smaller arrays, within 512 MiB on a CPU and 1 GiB on an accelerator. On a
+# CPU, XLA holds two arrays of a block's size.
 _CPU = _Limits(logits_bytes=224 * _MIB, rows=1024, row_multiple=32)
 _ACCELERATOR = _Limits(logits_bytes=896 * _MIB, rows=4096, row_multiple=128)
 
-# The weight has as many values as the logits of `hidden_size` rows. So with a small hidden size a
-# few rows already outweigh it, and such a block stays in a CPU's cache.
+# The weight has as many values as the logits of `hidden_size` rows. At four times as many rows,
+# reading it adds only a quarter to reading the logits. A CPU gains no more from a larger block.
 _CPU_ROWS_PER_HIDDEN_UNIT = 4
 
 

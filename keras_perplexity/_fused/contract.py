@@ -20,7 +20,11 @@ NO_GRADS = Operands(hidden=None, weight=None, bias=None)
 
 
 class Wanted(NamedTuple):
-    """For each of the `Operands`, whether its gradient is asked for."""
+    """For each of the `Operands`, whether its gradient is asked for.
+
+    Three parties ask. The framework says in its forward step which operands are `tracked`, and in
+    its backward step which gradients are `needed`. A pass is told which are `wanted` of it.
+    """
 
     hidden: bool
     weight: bool
@@ -38,12 +42,12 @@ class Targets(NamedTuple):
     scored: Array
     """Booleans. No matmul is spent on a row that is not scored."""
     sum_weights: Array | None = None
-    """Given only by a caller that differentiates nothing but `sum(sum_weights * losses)`, or a
-    function of that sum. They are 0 at unscored rows."""
+    """Each row's weight in the loss whose gradients are taken, `sum(sum_weights * losses)`. They
+    are 0 at unscored rows. A caller gives them only if it differentiates nothing but that sum."""
 
 
 class Head(NamedTuple):
-    """The constants of a pass."""
+    """The settings of a pass, which are constants to a compiler."""
 
     soft_cap: float | None
     transposed: bool
@@ -100,7 +104,7 @@ class VocabShard:
 WHOLE_VOCABULARY = VocabShard()
 
 
-class BlockLogits(NamedTuple):
+class SoftmaxInputs(NamedTuple):
     """The input of the softmax step, for one block of rows."""
 
     products: Array
@@ -112,7 +116,7 @@ class BlockLogits(NamedTuple):
     shard: VocabShard
 
 
-class BlockResults(NamedTuple):
+class SoftmaxResults(NamedTuple):
     """The output of the softmax step."""
 
     losses: Array

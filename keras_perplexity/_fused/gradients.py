@@ -1,14 +1,14 @@
 """Makes the pass differentiable, with as few matmuls as the use of its losses allows.
 
-A pass can give the gradients of a weighted sum of the losses, but it must be told the weights. The
-framework reveals those only in its backward step, as `upstream`. So there are two cases:
+A pass can give the gradients of a weighted sum of the losses, but it must be told each row's
+weight. The framework reveals those only in its backward step, as `upstream`. There are two cases:
 
 - The caller names `sum_weights` in advance. The forward step then computes all gradients, and the
   backward step only scales them. That takes three matmuls.
 - The losses are used one by one. Each row's gradient of its hidden state can still be computed in
-  advance, and scaled later. But the weight's needs a second pass, which makes four matmuls.
+  advance, and scaled later. But the output layer's need a second pass, which makes four matmuls.
 
-With a frozen weight, both take two.
+With a frozen output layer, both take two.
 """
 
 import functools
@@ -28,9 +28,10 @@ from keras_perplexity._fused.contract import (
 
 xp = backend.xp
 
-# The logits' gradient is a weight times a probability, which would underflow in float16. So a pass
-# gets weights whose largest is this. It is near the largest float16, and no entry can exceed it.
-_LARGEST_WEIGHT = 2.0**14
+# This is loss scaling. The logits' gradient is a row's weight times a probability, which would
+# underflow in float16. So the rows' weights are scaled until the largest is this. No entry of the
+# gradient can exceed it, and it is near the largest float16.
+_LOSS_SCALE = 2.0**14
 
 
 def differentiable_losses(
@@ -53,8 +54,8 @@ def _forward(
 
 def _forward_weights(head: Head, targets: Targets) -> Array:
     if targets.sum_weights is None:
-        return backend.cast(targets.scored, head.dtype) * _LARGEST_WEIGHT
-    return targets.sum_weights / _largest_magnitude(targets.sum_weights) * _LARGEST_WEIGHT
+        return backend.cast(targets.scored, head.dtype) * _LOSS_SCALE
+    return targets.sum_weights / _largest_magnitude(targets.sum_weights) * _LOSS_SCALE
 
 
 def _backward(
@@ -67,22 +68,38 @@ def _backward(
     needed: Wanted,
 ) -> Operands:
     upstream = xp.where(targets.scored, upstream, 0)
-    if targets.sum_weights is None:
-        factor = upstream[..., None] / _LARGEST_WEIGHT
-    else:
-        factor = _ratio(upstream, _forward_weights(head, targets))
-    grads = _scale(early_grads, factor, like=operands)
+    grads = _scale(early_grads, _factor_for_early_grads(head, targets, upstream), like=operands)
 
     # Besides the second case above, a graph may have been traced before its gradient was asked for,
     # and on torch an earlier backward step may have used up the early gradients.
     missing = Wanted(*(is_needed and x is None for is_needed, x in zip(needed, grads, strict=True)))
     if not any(missing):
         return grads
-    largest = _largest_magnitude(upstream)
-    weights = upstream / largest * _LARGEST_WEIGHT
-    outputs = run_pass(head, missing, operands, targets._replace(sum_weights=weights))
-    late_grads = _scale(outputs.grads, largest / _LARGEST_WEIGHT, like=operands)
+    late_grads = _second_pass(run_pass, head, missing, operands, targets, upstream)
     return Operands(*(late if x is None else x for x, late in zip(grads, late_grads, strict=True)))
+
+
+def _factor_for_early_grads(head: Head, targets: Targets, upstream: Array) -> Array:
+    if targets.sum_weights is None:
+        # Only the hidden states have an early gradient, so each row can have its own factor.
+        return upstream[..., None] / _LOSS_SCALE
+    # By the caller's promise, `upstream` is the weights times one number. Nothing checks that here.
+    return _ratio(upstream, _forward_weights(head, targets))
+
+
+def _second_pass(
+    run_pass: Pass,
+    head: Head,
+    wanted: Wanted,
+    operands: Operands,
+    targets: Targets,
+    upstream: Array,
+) -> Operands:
+    """Compute gradients anew, with `upstream` as the rows' weights."""
+    largest = _largest_magnitude(upstream)
+    weights = upstream / largest * _LOSS_SCALE
+    outputs = run_pass(head, wanted, operands, targets._replace(sum_weights=weights))
+    return _scale(outputs.grads, largest / _LOSS_SCALE, like=operands)
 
 
 def _largest_magnitude(x: Array) -> Array:

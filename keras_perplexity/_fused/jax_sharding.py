@@ -41,7 +41,6 @@ def run_pass(head: Head, wanted: Wanted, operands: Operands, targets: Targets) -
     partitioned = custom_partitioning(functools.partial(_run_unsharded, head, wanted))
     partitioned.def_partition(
         partition=functools.partial(_partition, head, wanted),
-        infer_sharding_from_operands=functools.partial(_output_shardings, head, wanted),
         sharding_rule=_sharding_rule(head, wanted, operands, targets),
         need_replication_factors=("hidden",),
     )
@@ -50,16 +49,19 @@ def run_pass(head: Head, wanted: Wanted, operands: Operands, targets: Targets) -
 
 
 def _run_unsharded(head: Head, wanted: Wanted, operands: Operands, targets: Targets) -> PassOutputs:
-    """A `custom_partitioning` must hold no constants, and `jit` hides those of the pass."""
+    """A `custom_partitioning` refuses a function that captures constants. An inner `jit` may."""
     return jax.jit(functools.partial(block_pass.run_pass, head, wanted))(operands, targets)
 
 
-class _Axes(NamedTuple):
-    """Something for each axis of the pass's arrays: a name, or the mesh's axes that shard it."""
+class _Axes[Label](NamedTuple):
+    """A label for each axis of the pass's arrays.
 
-    tokens: list[Any]
-    hidden: Any
-    vocab: Any
+    That is a name such as "vocab" for the sharding rule, and else `MeshAxes` such as `("model",)`.
+    """
+
+    tokens: list[Label]
+    hidden: Label
+    vocab: Label
 
 
 class _Signature(NamedTuple):
@@ -70,15 +72,20 @@ class _Signature(NamedTuple):
     outputs: PassOutputs
 
 
-def _signature(
+def _signature[Label](
     head: Head,
     wanted: Wanted,
     operands: Operands,
     targets: Targets,
-    axes: _Axes,
-    describe: Callable[[list[Any]], Any],
+    axes: _Axes[Label],
+    describe: Callable[[list[Label]], Any],
 ) -> _Signature:
-    """Put `describe(the array's axes)` in place of each array that is present."""
+    """Put a description in place of each array that is present.
+
+    Args:
+        describe: Turns the labels of an array's axes into a text such as "hidden vocab", or into a
+            sharding.
+    """
     weight_axes = [axes.vocab, axes.hidden] if head.transposed else [axes.hidden, axes.vocab]
     for_tokens = describe(axes.tokens)
     for_operands = Operands(
@@ -104,7 +111,7 @@ def _sharding_rule(head: Head, wanted: Wanted, operands: Operands, targets: Targ
     return f"{', '.join(inputs)} -> {', '.join(outputs)}"
 
 
-def _choose_axes(head: Head, mesh: Mesh, operands: Operands) -> _Axes:
+def _choose_axes(head: Head, mesh: Mesh, operands: Operands) -> _Axes[MeshAxes]:
     """Keep the shardings of the tokens and of the vocabulary. The hidden axis is gathered.
 
     If a mesh's axis shards both, as in fully sharded data parallelism, the weight is gathered.
@@ -130,38 +137,23 @@ def _joined(axes: list[MeshAxes]) -> MeshAxes:
     return tuple(name for names in axes for name in names)
 
 
-def _shardings(
-    head: Head, wanted: Wanted, mesh: Mesh, arguments: tuple[Operands, Targets]
-) -> _Signature:
+def _partition(
+    head: Head, wanted: Wanted, mesh: Mesh, arguments: tuple[Operands, Targets], outputs: Any
+) -> tuple[Any, ...]:
+    """Return the mesh, the function for one device, and the shardings that this needs."""
+    mesh = _mesh_or_fallback(mesh, arguments)
     operands, targets = arguments
     axes = _choose_axes(head, mesh, operands)
 
     def sharding(mesh_axes: list[MeshAxes]) -> NamedSharding:
         return NamedSharding(mesh, PartitionSpec(*mesh_axes))
 
-    return _signature(head, wanted, operands, targets, axes, describe=sharding)
-
-
-def _output_shardings(
-    head: Head, wanted: Wanted, mesh: Mesh, arguments: tuple[Operands, Targets], outputs: Any
-) -> PassOutputs:
-    """XLA's older partitioner, GSPMD, asks this in place of the sharding rule."""
-    return _shardings(head, wanted, _named(mesh, arguments), arguments).outputs
-
-
-def _partition(
-    head: Head, wanted: Wanted, mesh: Mesh, arguments: tuple[Operands, Targets], outputs: Any
-) -> tuple[Any, ...]:
-    """Return the mesh, the function for one device, and the shardings that this needs."""
-    mesh = _named(mesh, arguments)
-    operands, _ = arguments
-    axes = _choose_axes(head, mesh, operands)
+    shardings = _signature(head, wanted, operands, targets, axes, describe=sharding)
     run_on_device = functools.partial(_run_on_device, head, wanted, axes)
-    shardings = _shardings(head, wanted, mesh, arguments)
     return mesh, run_on_device, shardings.outputs, (shardings.operands, shardings.targets)
 
 
-def _named(mesh: Mesh, arguments: tuple[Operands, Targets]) -> Mesh:
+def _mesh_or_fallback(mesh: Mesh, arguments: tuple[Operands, Targets]) -> Mesh:
     """JAX passes an empty mesh if the program's inputs have none. Everything is then gathered."""
     if not mesh.empty:
         return mesh
@@ -171,7 +163,7 @@ def _named(mesh: Mesh, arguments: tuple[Operands, Targets]) -> Mesh:
 
 
 def _run_on_device(
-    head: Head, wanted: Wanted, axes: _Axes, operands: Operands, targets: Targets
+    head: Head, wanted: Wanted, axes: _Axes[MeshAxes], operands: Operands, targets: Targets
 ) -> PassOutputs:
     token_axes = _joined(axes.tokens)
     # Under the user's `jax.set_mesh`, JAX would take this device's arrays for sharded ones.
@@ -189,7 +181,7 @@ def _run_on_device(
 def _add_up(grad: Array | None, mesh_axes: MeshAxes, like: Array) -> Array | None:
     """Sum a gradient over devices. That of a bfloat16 operand travels in bfloat16.
 
-    In float16 it could overflow, as it has not been scaled yet.
+    In float16 it could overflow, as it is still multiplied by the loss scale.
     """
     if grad is None or not mesh_axes:
         return grad

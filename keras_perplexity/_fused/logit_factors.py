@@ -10,8 +10,8 @@ import numpy as np
 class LogitFactors:
     """Stands for `hidden @ kernel + bias`. `LazyLogits` describes the fields.
 
-    The two attributes are no fields, so they stay behind when the record is copied, or passes
-    through a JAX transformation.
+    The two attributes below have no annotations, so they are not fields of the dataclass. They stay
+    behind when the record is copied, or passes through a JAX transformation.
 
     Attributes:
         last_pass: What `_core/shared_pass.py` last computed from it for a loss.

@@ -82,17 +82,21 @@ def make_head(
 
 
 def _matmul_dtype(operands: Operands, dtype: str) -> str:
-    """Multiply in 16 bits where a layer would: under autocast, or given 16-bit hidden states."""
-    if dtype == "float64" or not block_ops.has_16_bit_matmul(operands.hidden):
+    """Multiply in 16 bits where a layer would, if the device gains by that."""
+    layers_dtype = _narrow_dtype_of_a_layer(operands)
+    if dtype == "float64" or layers_dtype is None:
         return dtype
+    return layers_dtype if block_ops.has_16_bit_matmul(operands.hidden, layers_dtype) else dtype
+
+
+def _narrow_dtype_of_a_layer(operands: Operands) -> str | None:
+    """A layer multiplies in 16 bits under autocast, and given 16-bit hidden states."""
     autocast_dtype = block_ops.autocast_dtype(operands.hidden)
     if autocast_dtype is not None:
         return autocast_dtype
     hidden_dtype = dtype_name(operands.hidden)
     weight_fits = dtype_name(operands.weight) in (hidden_dtype, "float32")
-    if hidden_dtype in SIXTEEN_BIT_FLOATS and weight_fits:
-        return hidden_dtype
-    return dtype
+    return hidden_dtype if hidden_dtype in SIXTEEN_BIT_FLOATS and weight_fits else None
 
 
 def build_logits(head: Head, operands: Operands) -> Array:

@@ -45,6 +45,10 @@ class OutputLayer(NamedTuple):
         return not self.is_embedding and not is_linear(self.owner)
 
     @property
+    def has_hooks(self) -> bool:
+        return graph.has_call_hooks(self.layer) or graph.has_call_hooks(self.owner)
+
+    @property
     def keeps_mask(self) -> bool:
         """Whether its output has the Keras mask of its input."""
         return self.layer.supports_masking and not self.is_embedding
@@ -52,8 +56,10 @@ class OutputLayer(NamedTuple):
     def factors(self, hidden: Array, soft_cap: float | None, *, keep_mask: bool) -> LogitFactors:
         """Return what the layer would multiply, in the dtype in which it would."""
         mask = masks.mask_of(hidden) if keep_mask else None
-        # The product with 1 is a new tensor, so it has no mask but the one attached here.
-        arrays = _reader(self.dtype)(hidden * 1, read_variables=self._variables)
+        # The product with 1 is a new tensor, so it has no mask but the one attached below.
+        unmasked_hidden = hidden * 1
+        read_in_layers_dtype = _reader(self.dtype)
+        arrays = read_in_layers_dtype(unmasked_hidden, read_variables=self._variables)
         hidden = arrays["hidden"] if mask is None else masks.attach_mask(arrays["hidden"], mask)
         soft_cap = soft_cap or self.soft_cap
         return LogitFactors(hidden, arrays["weight"], arrays.get("bias"), soft_cap, self.transposed)
@@ -112,10 +118,11 @@ def factors_of_given_layer(
     owner = output_layer.owner
     has_regularizer = owner.activity_regularizer or layer.activity_regularizer
     is_capped_twice = soft_cap and output_layer.soft_cap
-    if output_layer.has_activation or owner.quantization_mode or has_regularizer or is_capped_twice:
+    does_more = output_layer.has_activation or output_layer.has_hooks or has_regularizer
+    if does_more or owner.quantization_mode or is_capped_twice:
         raise ValueError(
             f"`{layer.name}` is no plain matmul, as it has an activation, an activity regularizer, "
-            "quantized weights or a second soft cap. Remove that, or call the layer instead."
+            "a hook, quantized weights or a second soft cap. Remove that, or call the layer."
         )
     if not layer.built:
         layer.build(tuple(hidden.shape))

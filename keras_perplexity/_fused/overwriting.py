@@ -5,7 +5,7 @@ the very kernel, of which a copy would take too much memory. Logits of old hidde
 kernel would give a plausible wrong number, so a fingerprint of the weights is kept.
 
 torch counts the writes to a tensor, which costs nothing to read. But it misses those of fused
-optimizers and through `.data`. So where the weights are being trained, their values are summed.
+optimizers and through `.data`. So where the weights can be trained, their values are summed.
 """
 
 import math
@@ -24,17 +24,16 @@ class _Fingerprints(NamedTuple):
 
 def watch(lazy: LogitFactors) -> None:
     """Note the weights as they are now."""
-    is_trained = autodiff.tracks_gradient(lazy.kernel) or autodiff.tracks_gradient(lazy.bias)
+    is_trainable = any(getattr(x, "requires_grad", False) for x in (lazy.kernel, lazy.bias))
     # A trace has no counts of writes.
-    as_checksums = is_trained or not backend.is_concrete(lazy.kernel)
+    as_checksums = is_trainable or not backend.is_concrete(lazy.kernel)
     lazy.fingerprints = _take_fingerprints(lazy, as_checksums=as_checksums)
 
 
 def copy_weights(lazy: LogitFactors) -> None:
     """Let `lazy` hold a copy of each weight that an optimizer may be about to overwrite."""
-    if lazy.fingerprints is not None and lazy.fingerprints.are_checksums:
-        lazy.kernel = autodiff.copy_if_trained(lazy.kernel)
-        lazy.bias = autodiff.copy_if_trained(lazy.bias)
+    lazy.kernel = autodiff.copy_if_trained(lazy.kernel)
+    lazy.bias = autodiff.copy_if_trained(lazy.bias)
 
 
 def has_changed(lazy: LogitFactors) -> Array:
@@ -52,18 +51,17 @@ def require_unchanged(lazy: LogitFactors) -> None:
         raise changed_weights_error()
 
 
-def if_unchanged(lazy: LogitFactors, result: Array) -> Array:
-    """Return what was just computed from the weights, unless they have been overwritten.
+def checked(lazy: LogitFactors, result: Array) -> Array:
+    """Return a result that was just computed from the weights, after checking that they are intact.
 
-    In that case an eager call raises, and a traced one gives NaN.
+    If they have been overwritten, this raises. A trace may not know that yet, and then gives NaN.
     """
-    if backend.is_concrete(result):
-        require_unchanged(lazy)
-        return result
     is_stale = has_changed(lazy)
-    if not backend.is_tensor(is_stale):
-        return result
-    return backend.xp.where(is_stale, math.nan, result)
+    if backend.is_tensor(is_stale) and not backend.is_concrete(is_stale):
+        return backend.xp.where(is_stale, math.nan, result)
+    if is_stale:
+        raise changed_weights_error()
+    return result
 
 
 def changed_weights_error() -> ValueError:

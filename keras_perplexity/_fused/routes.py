@@ -96,7 +96,9 @@ def _make_table() -> list[Route[HeadFunction]]:
             from keras_perplexity._fused import torch_operator
 
             through_operator = _through_blocks(torch_operator.run_pass)
-            table.append(Route("blocks_operator", through_operator, _is_traced_and_has_rows))
+            table.append(
+                Route("blocks_operator", through_operator, can_run=_is_traced_and_has_rows)
+            )
     table.append(Route("blocks", _through_blocks(run_pass), can_run=_has_rows, in_numpy=in_numpy))
     return table
 

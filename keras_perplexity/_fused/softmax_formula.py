@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._backends.arrays import INT32_MAX
-from keras_perplexity._fused.contract import BlockLogits, BlockResults, Head, VocabShard
+from keras_perplexity._fused.contract import Head, SoftmaxInputs, SoftmaxResults, VocabShard
 
 xp = backend.xp
 
 
-def softmax(head: Head, block: BlockLogits) -> BlockResults:
+def softmax(head: Head, block: SoftmaxInputs) -> SoftmaxResults:
     shard = block.shard
     label = _find_label(block)
     logits = _add_bias_and_cap(head, block.products, block.bias)
@@ -29,7 +29,7 @@ def softmax(head: Head, block: BlockLogits) -> BlockResults:
         top_classes = _top_classes(logits, shard, has_top=max_in_shard == shift)
         is_top1 = backend.cast(top_classes == block.labels, head.dtype)
     if block.sum_weights is None:
-        return BlockResults(losses, is_top1, products_grad=None)
+        return SoftmaxResults(losses, is_top1, products_grad=None)
 
     # A row's gradient is its weight times `softmax(logits) - one_hot(label)`.
     every_column = backend.arange(logits.shape[-1], like=logits)
@@ -39,7 +39,7 @@ def softmax(head: Head, block: BlockLogits) -> BlockResults:
     if head.soft_cap is not None:
         tanh = logits / head.soft_cap
         grad = grad * (1 - tanh * tanh)
-    return BlockResults(losses, is_top1, backend.cast(grad, head.matmul_dtype))
+    return SoftmaxResults(losses, is_top1, backend.cast(grad, head.matmul_dtype))
 
 
 class _Label(NamedTuple):
@@ -49,13 +49,13 @@ class _Label(NamedTuple):
     """The same, clipped to the shard. The two differ where another shard holds the label."""
 
 
-def _find_label(block: BlockLogits) -> _Label:
+def _find_label(block: SoftmaxInputs) -> _Label:
     shard_size = block.products.shape[-1]
     offsets = block.labels - block.shard.first_class(shard_size)
     return _Label(offsets, columns=xp.clip(offsets, 0, shard_size - 1))
 
 
-def _label_logit(head: Head, block: BlockLogits, label: _Label) -> Array:
+def _label_logit(head: Head, block: SoftmaxInputs, label: _Label) -> Array:
     """Start from the products, because XLA would store a copy of the logits to read from them."""
     product = backend.take_along_last_axis(block.products, label.columns)
     bias = None if block.bias is None else backend.take(block.bias, (label.columns,))

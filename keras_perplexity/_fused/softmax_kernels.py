@@ -7,7 +7,7 @@ may be wider than the vocabulary. The kernels get all of it, with -inf in the sp
 import math
 
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._fused.contract import BlockLogits, BlockResults, Head
+from keras_perplexity._fused.contract import Head, SoftmaxInputs, SoftmaxResults
 from keras_perplexity._kernels.contract import GradientFactors, Rows
 from keras_perplexity._kernels.cross_entropy import cross_entropy, factors_of_weighted_sum
 from keras_perplexity._kernels.routes import kernel_for_block, overwrite_with_gradient
@@ -18,10 +18,11 @@ xp = backend.xp
 _PARTS_FOR_SOFT_CAP = 8
 
 
-def softmax(head: Head, block: BlockLogits, buffer: Array) -> BlockResults:
+def softmax(head: Head, block: SoftmaxInputs, buffer: Array) -> SoftmaxResults:
     """`block.products` must be the first rows and columns of `buffer`."""
     logits = block.products
     num_rows, vocab_size = logits.shape
+    # These steps stay in the buffer's dtype. In 16 bits they round as a model's own layer does.
     if block.bias is not None:
         logits += block.bias
     if head.soft_cap is not None:
@@ -39,14 +40,15 @@ def softmax(head: Head, block: BlockLogits, buffer: Array) -> BlockResults:
     results = cross_entropy(kernel_for_block(rows), rows)
     losses = backend.cast(results.losses, head.dtype)
     if block.sum_weights is None:
-        return BlockResults(losses, is_top1, products_grad=None)
+        return SoftmaxResults(losses, is_top1, products_grad=None)
 
     factors = factors_of_weighted_sum(results, block.sum_weights)
     if head.soft_cap is None:
         overwrite_with_gradient(rows, factors)
     else:
         _overwrite_with_capped_gradient(rows, factors, head.soft_cap)
-    return BlockResults(losses, is_top1, products_grad=logits)
+    # `logits` is a view of the buffer, which now holds the gradient.
+    return SoftmaxResults(losses, is_top1, products_grad=logits)
 
 
 def _overwrite_with_capped_gradient(rows: Rows, factors: GradientFactors, soft_cap: float) -> None:

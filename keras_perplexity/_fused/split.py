@@ -99,8 +99,10 @@ def _find_logits(model: keras.Model) -> tuple[int, _Tail]:
     if len(outputs) == 1 and _ends_in_bare_softmax(outputs[0]):
         raise refusals.final_softmax(model)
     widest_first = sorted(range(len(outputs)), key=lambda index: -_width(outputs[index]))
-    errors = []
+    errors: list[refusals.UnknownHeadError] = []
     for index in widest_first:
+        if errors and _width(outputs[index]) == 1:  # This is a value head, and no vocabulary.
+            break
         try:
             return index, _walk_back(outputs[index], inner_models=[])
         except refusals.UnknownHeadError as error:
@@ -113,7 +115,7 @@ def _ends_in_bare_softmax(output: keras.KerasTensor) -> bool:
     """Whether the last step is a softmax and nothing else, so that it can be taken off."""
     operation = graph.node_of(output).operation
     is_bare = graph.computes_as(operation, "Softmax") or graph.computes_as(operation, "Activation")
-    return is_bare and graph.is_softmax_output(output)
+    return is_bare and graph.ends_in_softmax(output)
 
 
 def _width(output: keras.KerasTensor) -> int:
@@ -180,6 +182,8 @@ def _check_head(head: OutputLayer, inner_models: list[keras.Model]) -> None:
         raise refusals.needs_logits(f"`{head.layer.name}` has an activation")
     if head.owner.quantization_mode is not None:
         raise refusals.needs_logits(f"`{head.owner.name}` is quantized")
+    if head.has_hooks:
+        raise refusals.needs_logits(f"`{head.layer.name}` has a hook, which may change the logits")
 
 
 def _check_regularizer(layer: keras.Layer) -> None:

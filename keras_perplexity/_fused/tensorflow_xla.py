@@ -23,8 +23,9 @@ def run_pass(head: Head, wanted: Wanted, operands: Operands, targets: Targets) -
 
     token_shape = backend.shape(targets.labels)
     num_rows = math.prod(token_shape)
+    num_multiples = (num_rows + _ROW_MULTIPLE - 1) // _ROW_MULTIPLE
     # XLA cannot gather from an empty array, so an empty batch is padded too.
-    missing_rows = tf.maximum(-num_rows % _ROW_MULTIPLE, _ROW_MULTIPLE - num_rows)
+    missing_rows = tf.maximum(num_multiples, 1) * _ROW_MULTIPLE - num_rows
 
     def pad(x: Array | None) -> Array | None:
         """The rows that are added hold zeros, so they are not scored."""

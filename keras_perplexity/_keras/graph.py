@@ -97,8 +97,10 @@ def part_for_output(given: Any, model: keras.Model, index: int) -> Any:
 
 
 def computes_as(layer: Any, class_name: str) -> bool:
-    """Whether the layer is of this class, or of a subclass that has not changed its `call`."""
-    return _call_name(layer) == f"{class_name}.call"
+    """Whether the layer is of Keras's class of this name, or of a subclass with the same `call`."""
+    # A user's own class may have the same name.
+    package, _, _ = getattr(type(layer).call, "__module__", "").partition(".")
+    return package in ("keras", "keras_hub") and _call_name(layer) == f"{class_name}.call"
 
 
 def is_reversed(node: Node) -> bool:
@@ -107,13 +109,13 @@ def is_reversed(node: Node) -> bool:
     return bool((named_args | node.kwargs).get("reverse"))
 
 
-def is_softmax_output(tensor: keras.KerasTensor) -> bool:
+def ends_in_softmax(tensor: keras.KerasTensor) -> bool:
     """Whether the graph shows that the last step before this tensor is a softmax."""
     node = node_of(tensor)
     operation = node.operation
     if isinstance(operation, keras.Model):
         is_plain = is_graph(operation) and len(operation.outputs) == 1
-        return is_plain and is_softmax_output(operation.outputs[0])
+        return is_plain and ends_in_softmax(operation.outputs[0])
     if computes_as(operation, "TimeDistributed"):
         operation = operation.layer
     ends_in_activation = any(

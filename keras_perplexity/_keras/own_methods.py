@@ -16,14 +16,15 @@ def is_overridden(model: keras.Model, name: str) -> bool:
     return getattr(type(model), name, None) is not getattr(keras.Model, name, None)
 
 
-def ending_in(replacement: Function, model: keras.Model, name: str) -> Function:
+def with_super_replaced(replacement: Function, model: keras.Model, name: str) -> Function:
     """Return the model's method `name`, made to call `replacement` where it would call Keras's."""
 
     def call_replacement(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
         return replacement(*args, **kwargs)
 
-    # In a class with these two bases, `super()` reaches the second just before `keras.Model`.
-    last_base = type("Ending", (keras.Model,), {name: call_replacement})
+    # `super()` follows the order of a class's bases. This puts one more just before Keras's, as in
+    # GPT2CausalLM -> CausalLM -> Task -> PipelineModel -> Replacement -> keras.Model.
+    last_base = type("Replacement", (keras.Model,), {name: call_replacement})
     view_class = type(type(model).__name__, (type(model), last_base), {})
 
     # The view is the same model under that class: both have one dictionary of attributes.

@@ -10,7 +10,7 @@ import numpy as np
 from keras_perplexity._backends.arrays import holds_text_or_objects
 
 
-def is_preprocessed(model: keras.Model, x: Any, keywords: dict[str, Any]) -> bool:
+def skips_preprocessing(model: keras.Model, x: Any, keywords: dict[str, Any]) -> bool:
     """Whether `model` is a KerasHub task, and the input of its `fit` or the like holds no text."""
     if not hasattr(model, "preprocess_samples"):
         return False

@@ -19,8 +19,11 @@ LAYOUT_KEY = "nests_model"
 
 class Layout(enum.Enum):
     MODEL = enum.auto()
+    """The wrapped model wrote the file."""
     FUSED_HEAD = enum.auto()
+    """A `FusedHead` wrote it, with the model's layers as its own."""
     NESTED = enum.auto()
+    """A `FusedHead` wrote it with the model as its only layer, as 0.3.0 did."""
 
 
 def layout_of(path: str | os.PathLike[str], model: keras.Model) -> Layout:
@@ -55,7 +58,7 @@ def _group_names(path: pathlib.Path) -> list[str]:
 
 
 def _depth_of_file(names: list[str]) -> int:
-    """Count how often the only layer is again a model."""
+    """Count the models that are nested in one another, each as the only layer of the last."""
     layer_names = set()
     names_inside_layers = []
     for name in names:

@@ -14,7 +14,7 @@ from common import always_in_blocks
 from fused.common import exact_logits, head_inputs
 from fused.exact import exact_outputs
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from support.helpers import assert_close
+from support.helpers import array, assert_close
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
 
@@ -26,9 +26,14 @@ MASK_ID = -100
 SOFT_CAP = 6.0
 # The entries of a summed loss's gradient are float32 sums of terms near 1, which cancel.
 GRADIENT_ATOL = 2e-5
-# Several devices may take this much more than one, and their traffic than that of built logits.
+# A bfloat16 gradient is rounded once on each device and once in their sum, by up to 0.4% each time.
+MAX_BFLOAT16_ERROR = 8e-3
+# Each of several devices may take this many times the memory of a single one.
 MAX_MEMORY_RATIO = 1.2
+# The traffic between the devices may be this many times that of built logits.
 MAX_TRAFFIC_RATIO = 1.5
+# For a block, the devices exchange up to three numbers for each of up to 1,024 rows.
+MAX_VALUES_FOR_A_BLOCK = 3 * 1024
 
 INPUTS = head_inputs(token_shape=(4, 40), vocab_size=64)
 # The devices have unequal numbers of blocks, and one has none.
@@ -88,6 +93,18 @@ def check_the_loss_and_the_gradients(mesh, layout):
     step = jax.jit(jax.value_and_grad(lazy_loss))
 
     assert_exact(*step(*sharded_inputs(mesh, layout)))
+
+
+def check_bfloat16_gradients_are_added_up_over_the_devices():
+    rounded = {name: x.astype("bfloat16") for name, x in PARAMETERS.items()}
+    inputs = jax.device_put((rounded, INPUTS.labels), shardings(AUTO_MESH, AS_IN_KERAS_HUB))
+
+    gradients = jax.jit(jax.grad(lazy_loss))(*inputs)
+
+    exact = exact_outputs(rounded, INPUTS.labels, INPUTS.labels != MASK_ID, soft_cap=SOFT_CAP)
+    for name, expected in exact.gradients.items():
+        error = np.linalg.norm(array(gradients[name]) - expected) / np.linalg.norm(expected)
+        assert error < MAX_BFLOAT16_ERROR
 
 
 def check_the_accuracy_over_a_sharded_vocabulary():
@@ -172,7 +189,10 @@ class Collective(NamedTuple):
 
 
 def collectives(program):
-    """List the operations of a compiled program that move values between devices."""
+    """List the operations of a compiled program that move values between devices.
+
+    Such a line reads like `%sum = f32[256,64]{1,0} all-reduce(%x), ...`.
+    """
     found = []
     is_in_loop = False
     for line in program.as_text().splitlines():
@@ -190,8 +210,7 @@ def check_the_traffic_is_that_of_built_logits(layout):
     lazy = collectives(compile_large_step(lazy_loss, AUTO_MESH, layout, num_sequences=4))
     built = collectives(compile_large_step(built_loss, AUTO_MESH, layout, num_sequences=4))
 
-    # In the loop, the devices exchange only a few numbers for each row of a block.
-    assert all(x.num_values <= 3 * 1024 for x in lazy if x.is_in_loop), lazy
+    assert all(x.num_values <= MAX_VALUES_FOR_A_BLOCK for x in lazy if x.is_in_loop), lazy
     lazy_traffic = sum(x.num_values for x in lazy)
     built_traffic = sum(x.num_values for x in built)
     assert 0 < lazy_traffic < MAX_TRAFFIC_RATIO * built_traffic
@@ -202,6 +221,7 @@ def main():
         check_the_loss_and_the_gradients(AUTO_MESH, layout)
     with jax.set_mesh(EXPLICIT_MESH):
         check_the_loss_and_the_gradients(EXPLICIT_MESH, AS_IN_KERAS_HUB)
+    check_bfloat16_gradients_are_added_up_over_the_devices()
     check_the_accuracy_over_a_sharded_vocabulary()
     check_gradients_inside_shard_map_with_a_replicated_kernel()
     check_inputs_that_are_sharded_only_inside_the_program()

@@ -52,6 +52,7 @@ def counting(cost):
 
 @pytest.fixture(params=["bfloat16", "float32"], ids=["bfloat16 kernel", "float32 kernel"])
 def cost(request, monkeypatch):
+    triton_kernels = importlib.import_module("keras_perplexity._kernels.triton")
     cost = Cost()
 
     def count_launch(kernel, rows, *own_arguments):
@@ -61,7 +62,6 @@ def cost(request, monkeypatch):
         cost.bytes_moved += rows.scores.nbytes * (2 if is_gradient else 1)
         cost.largest_block_bytes = max(cost.largest_block_bytes, rows.scores.nbytes)
 
-    triton_kernels = importlib.import_module("keras_perplexity._kernels.triton")
     monkeypatch.setattr(triton_kernels, "_launch", count_launch)
     monkeypatch.setattr(backend, "device_type", lambda x: "cuda")
     with framework.device("meta"):

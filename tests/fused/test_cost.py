@@ -83,7 +83,7 @@ def jax_program(*, trains_kernel, hidden_shape, vocab_size, hidden_dtype="float3
 def test_given_16_bit_hidden_states_an_accelerator_multiplies_in_16_bits(
     trains_kernel, matmuls, monkeypatch
 ):
-    monkeypatch.setattr(block_ops, "has_16_bit_matmul", lambda x: True)
+    monkeypatch.setattr(block_ops, "has_16_bit_matmul", lambda x, dtype: True)
 
     program = jax_program(
         trains_kernel=trains_kernel,
@@ -107,10 +107,8 @@ def test_the_memory_of_a_compiled_step_is_that_of_a_block_and_not_of_the_batch()
 
 
 @only("tensorflow")
-@frozen_and_trained
-def test_a_frozen_layer_costs_no_gradient_although_the_tape_watches_it(
-    trains_kernel, matmuls, monkeypatch
-):
+@pytest.mark.parametrize("trains_kernel", [False, True], ids=["frozen", "trained"])
+def test_a_frozen_layer_costs_no_gradient_although_the_tape_watches_it(trains_kernel, monkeypatch):
     inputs = head_inputs(token_shape=(100,), vocab_size=50_000)
     layer = keras.layers.Dense(50_000, use_bias=False)
     layer.build(inputs.hidden.shape)
@@ -129,7 +127,7 @@ def test_a_frozen_layer_costs_no_gradient_although_the_tape_watches_it(
         TokenCrossentropy()(inputs.labels, LazyLogits(hidden, layer))
 
     (wanted,) = wanted_of_each_pass
-    assert wanted.weight == ("gradient of the kernel" in matmuls)
+    assert wanted.weight == trains_kernel
 
 
 @only("tensorflow")

@@ -50,6 +50,7 @@ def test_under_autocast_the_matmuls_are_in_bfloat16_and_the_gradient_in_float32(
 
     assert kernel.grad.dtype == framework.float32
     error = kernel_grad_error(kernel.grad, inputs, inputs.labels)
+    # An error above that of float32 shows that the matmuls were in bfloat16.
     assert MAX_FLOAT32_ERROR < error < MAX_BFLOAT16_ERROR
 
 

@@ -332,7 +332,7 @@ def test_the_gradients_are_right_for_sample_weights_of_any_size(weight):
 @pytest.mark.parametrize(("dtype", "max_error"), [("float16", 2e-3), ("bfloat16", 2e-2)])
 def test_an_accelerators_16_bit_matmuls_keep_the_small_terms(dtype, max_error, monkeypatch):
     """A mean's gradient by a logit is near 2e-7 here, of which float16 would keep two bits."""
-    monkeypatch.setattr(block_ops, "has_16_bit_matmul", lambda x: True)
+    monkeypatch.setattr(block_ops, "has_16_bit_matmul", lambda x, dtype: True)
     num_tokens = 500
     inputs = head_inputs(token_shape=(num_tokens,), vocab_size=10_000)
     inputs.labels[:] = 0

@@ -16,7 +16,7 @@ from keras_perplexity import LazyLogits, Perplexity, TokenCrossentropy, perplexi
 
 MASK_ID = 0
 INPUTS = head_inputs(vocab_size=7)
-LABELS = INPUTS.labels
+LABELS = INPUTS.labels.copy()
 LABELS[0, :2] = MASK_ID
 LOGITS = exact_logits(INPUTS.hidden, INPUTS.kernel, INPUTS.bias)
 PERPLEXITY_OF_UNMASKED = oracle.perplexity(LABELS, LOGITS, weights=LABELS != MASK_ID)
@@ -37,6 +37,7 @@ def test_a_metric_takes_its_losses_from_the_loss(routes):
     result = Perplexity(mask_token_id=MASK_ID)(LABELS.tolist(), lazy_logits)
 
     assert_close(result, PERPLEXITY_OF_UNMASKED)
+    # Logits this few are built, and each pass logs that route.
     assert routes().count("built_logits") == 1
 
 
@@ -51,9 +52,12 @@ def test_a_metric_computes_its_own_losses_for_labels_that_were_overwritten():
     labels = LABELS.copy()
     lazy_logits = new_lazy_logits()
     LOSS(labels, lazy_logits)
-    labels[:] = 1
+    is_unmasked = labels != MASK_ID
+    labels[is_unmasked] = 1
 
-    assert_close(Perplexity()(labels, lazy_logits), oracle.perplexity(labels, LOGITS))
+    result = Perplexity(mask_token_id=MASK_ID)(labels, lazy_logits)
+
+    assert_close(result, oracle.perplexity(labels, LOGITS, weights=is_unmasked))
 
 
 # On TensorFlow, a `LazyLogits` holds the values that its variables had.
@@ -130,6 +134,19 @@ def test_after_a_step_only_the_tokens_of_the_loss_can_be_scored(optimizer_step):
     with pytest.raises(ValueError, match=CHANGED):
         of_all.update_state(LABELS, lazy_logits)
     assert array(of_all.result()) == 0
+
+
+@only("torch")
+def test_a_fused_step_is_noticed_by_lazy_logits_that_were_made_without_gradients():
+    kernel = keras.Variable(INPUTS.kernel.copy())
+    kernel.value.grad = framework.ones_like(kernel.value)
+    with framework.no_grad():
+        lazy_logits = LazyLogits(tensor(INPUTS.hidden), kernel)
+
+    torch_step(kernel, fused=True)
+
+    with pytest.raises(ValueError, match=CHANGED):
+        Perplexity(mask_token_id=MASK_ID)(LABELS, lazy_logits)
 
 
 @only("torch")

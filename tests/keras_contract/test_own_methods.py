@@ -22,13 +22,13 @@ def model():
 
 
 def test_the_replacement_gets_what_the_override_passes_to_keras(model):
-    predict = own_methods.ending_in(lambda x: f"got {x}", model, "predict")
+    predict = own_methods.with_super_replaced(lambda x: f"got {x}", model, "predict")
 
     assert predict(3) == "got 6"
 
 
 def test_what_the_override_sets_is_set_on_the_model_which_keeps_its_class(model):
-    own_methods.ending_in(str, model, "predict")(3)
+    own_methods.with_super_replaced(str, model, "predict")(3)
 
     assert model.last_input == 3
     assert type(model) is Doubling

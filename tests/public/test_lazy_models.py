@@ -8,7 +8,16 @@ import pytest
 from fused.common import taking_route
 from keras import layers, ops
 from support import oracle
-from support.helpers import BACKEND, STEPS, array, assert_close, only, padded_text, trains
+from support.helpers import (
+    BACKEND,
+    EAGER_OPTIONS,
+    STEPS,
+    array,
+    assert_close,
+    only,
+    padded_text,
+    trains,
+)
 from support.tiny_keras import evaluate_logs, fit_logs
 
 from keras_perplexity import LazyLogits, Perplexity, TokenCrossentropy, evaluate_corpus
@@ -340,3 +349,32 @@ def test_an_operation_that_would_cut_the_gradient_is_refused():
 
     with pytest.raises(ValueError, match=r"Call its `build\(\)`"):
         ops.softmax(lazy_logits)
+
+
+class TwoHeads(keras.Model):
+    """It gives the same hidden states to two kernels, and has the same labels for both."""
+
+    def __init__(self, is_lazy):
+        super().__init__()
+        self.is_lazy = is_lazy
+        self.embedding = embedding()
+        initializer = keras.initializers.RandomNormal(stddev=1.0, seed=4)
+        self.other = self.add_weight(shape=(VOCAB_SIZE, HIDDEN_SIZE), initializer=initializer)
+
+    def call(self, ids):
+        hidden = self.embedding(ids)
+        kernels = [self.embedding.embeddings, self.other]
+        if self.is_lazy:
+            return [LazyLogits(hidden, kernel, transposed=True) for kernel in kernels]
+        return [ops.matmul(hidden, ops.transpose(kernel)) for kernel in kernels]
+
+
+def test_two_heads_on_the_same_hidden_states_each_get_their_own_figure():
+    def logs_of(model):
+        metrics = [[Perplexity(from_logits=True, name=name)] for name in ("first", "second")]
+        model.compile("sgd", [our_loss(), our_loss()], metrics=metrics, **EAGER_OPTIONS)
+        return fit_logs(model, INPUTS, [LABELS, LABELS], shuffle=False)
+
+    expected = logs_of(TwoHeads(is_lazy=False))
+
+    assert logs_of(TwoHeads(is_lazy=True)) == pytest.approx(expected, rel=FLOAT32_TOLERANCE)

@@ -17,10 +17,12 @@ from support.helpers import (
     only,
     padded_text,
     run,
+    tensor,
     trains,
 )
 
 from keras_perplexity import TokenCrossentropy
+from keras_perplexity._keras.masks import attach_mask
 
 MASK_ID = -100
 REDUCTIONS = ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none", None]
@@ -209,3 +211,17 @@ def test_a_torch_gradient_is_not_lost_silently_on_another_backend():
     with pytest.raises(ValueError, match="KERAS_BACKEND=torch"):
         TokenCrossentropy()([0], logits)
     assert_close(TokenCrossentropy()([0], logits.detach()), np.log(2))
+
+
+def test_a_mask_that_a_subclass_attaches_to_its_losses_applies():
+    class FirstTokensOnly(TokenCrossentropy):
+        def call(self, y_true, y_pred):
+            losses = super().call(y_true, y_pred) * 1
+            return attach_mask(losses, tensor(is_first))
+
+    labels, logits = batch()
+    is_first = np.broadcast_to(np.arange(labels.shape[1]) == 0, labels.shape).copy()
+
+    loss = FirstTokensOnly()(labels, logits)
+
+    assert_close(loss, oracle.nll(labels, logits)[is_first].mean())

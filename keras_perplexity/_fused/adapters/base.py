@@ -31,7 +31,10 @@ class Backward(Protocol):
         upstream: Array,
         needed: Wanted,
     ) -> Operands:
-        """Return at least the needed gradients. It may overwrite the early ones, or lack them."""
+        """Return at least the needed gradients.
+
+        `early_grads` are those of `Forward`. Any of them may be None, and they may be overwritten.
+        """
 
 
 class BlockOps:
@@ -46,8 +49,8 @@ class BlockOps:
 
     # Matmuls.
 
-    def has_16_bit_matmul(self, x: Array) -> bool:
-        """Whether the device of `x` is fast at 16-bit operands, and can give a float32 result.
+    def has_16_bit_matmul(self, x: Array, dtype: str) -> bool:
+        """Whether the device of `x` has a fast matmul from this 16-bit dtype to float32.
 
         Most CPUs multiply 16-bit floats many times slower than 32-bit ones.
         """

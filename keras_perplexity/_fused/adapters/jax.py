@@ -60,15 +60,20 @@ class JaxBlockOps(BlockOps):
             tracked = Wanted(*(x is not None and x.perturbed for x in marked_operands))
             operands, targets = jax.tree.map(lambda x: x.value, (marked_operands, marked_targets))
             outputs = forward(operands, targets, tracked)
-            # A `Partial` can carry both arrays and constants to the backward rule.
-            of_arrays = functools.partial(backward, needed=tracked)
-            of_upstream = jax.tree_util.Partial(of_arrays, operands, targets, outputs.grads)
-            return HeadLosses(outputs.losses, outputs.is_top1), of_upstream
+            # JAX passes only trees of arrays on to the backward rule, and `tracked` is no array.
+            # A `Partial` is such a tree, and can hold a function with constants bound to it.
+            backward_of_tracked = functools.partial(backward, needed=tracked)
+            pending_backward = jax.tree_util.Partial(
+                backward_of_tracked, operands, targets, outputs.grads
+            )
+            return HeadLosses(outputs.losses, outputs.is_top1), pending_backward
 
-        def backward_rule(of_upstream: Any, upstream: HeadLosses) -> tuple[Operands | None, None]:
+        def backward_rule(
+            pending_backward: Any, upstream: HeadLosses
+        ) -> tuple[Operands | None, None]:
             if isinstance(upstream.losses, jax.custom_derivatives.SymbolicZero):
                 return None, None
-            return of_upstream(upstream.losses), None  # The targets have no gradient.
+            return pending_backward(upstream.losses), None  # The targets have no gradient.
 
         function.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
         return function(*_varying_alike((operands, targets)))

@@ -76,9 +76,10 @@ class TensorFlowBlockOps(BlockOps):
     def differentiable(
         self, forward: Forward, backward: Backward, operands: Operands, targets: Targets
     ) -> HeadLosses:
-        needed = Wanted(*map(_is_watched, operands))
         tracked = Wanted(*(_is_watched(x) and not is_frozen(x) for x in operands))
-        if not tf.executing_eagerly():
+        if tf.executing_eagerly():
+            needed = Wanted(*map(_is_watched, operands))
+        else:
             # A graph may be differentiated later, and drops the gradients that nothing uses.
             needed = Wanted(*(x is not None for x in operands))
         with record.stop_recording():

@@ -13,11 +13,14 @@ from keras_perplexity._fused.contract import NO_GRADS, HeadLosses, Operands, Tar
 
 # A GPU's fast matmuls and wide loads need each row to start at a multiple of this.
 _ROW_ALIGNMENT = 64
+_FIRST_CUDA_WITH_BFLOAT16 = (8, 0)  # This is the compute capability of Ampere.
 
 
 class TorchBlockOps(BlockOps):
-    def has_16_bit_matmul(self, x: Array) -> bool:
-        """Only these devices take `out_dtype`."""
+    def has_16_bit_matmul(self, x: Array, dtype: str) -> bool:
+        if x.is_cuda and dtype == "bfloat16":
+            return torch.cuda.get_device_capability(x.device) >= _FIRST_CUDA_WITH_BFLOAT16
+        # Only these devices take `out_dtype`.
         return backend.device_type(x) in ("cuda", "xpu", "meta")
 
     def autocast_dtype(self, x: Array) -> str | None:
@@ -30,14 +33,14 @@ class TorchBlockOps(BlockOps):
     ) -> Array:
         a = a.T if transpose_a else a
         b = b.T if transpose_b else b
-        options = _widening(a, getattr(torch, dtype))
+        options = _out_dtype_kwargs(a, getattr(torch, dtype))
         if a.is_meta:  # Autocast does not know this device.
             return torch.mm(a, b, **options)
         with torch.autocast(a.device.type, enabled=False):  # The dtypes have been chosen.
             return torch.mm(a, b, **options)
 
     def add_matmul(self, total: Array, a: Array, b: Array) -> Array:
-        return torch.addmm(total, a.T, b, out=total, **_widening(a, total.dtype))
+        return torch.addmm(total, a.T, b, out=total, **_out_dtype_kwargs(a, total.dtype))
 
     def new_buffer(self, num_rows: int, num_columns: int, like: Array) -> Array:
         row_stride = math.ceil(num_columns / _ROW_ALIGNMENT) * _ROW_ALIGNMENT
@@ -76,7 +79,7 @@ class TorchBlockOps(BlockOps):
         return HeadLosses(*_Pass.apply(*operands, *targets, forward, backward, tracked))
 
 
-def _widening(operand: Array, dtype: torch.dtype) -> dict[str, torch.dtype]:
+def _out_dtype_kwargs(operand: Array, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """A CPU refuses `out_dtype`, even where it changes nothing."""
     return {} if operand.dtype == dtype else {"out_dtype": dtype}
 

@@ -1,7 +1,7 @@
 """All that this package changes in Keras: it wraps a few public methods.
 
-That happens when the first of our metrics, losses or `LazyLogits` is made, and not on import. A
-model that uses none of them sees no change. Each module states the problem that it solves:
+That happens when the first metric, loss, `FusedHead` or `LazyLogits` is made, and not on import.
+A model that uses none of them sees no change. Each module states the problem that it solves:
 
     metric_weights   gives our metrics the weights of 0 that mark padding
     running          tells our loss which model's metrics will follow it

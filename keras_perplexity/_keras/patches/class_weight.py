@@ -5,7 +5,7 @@ of the class whose number is the position of its largest label, which means noth
 loss then fails on the shape of those weights, but ours takes a weight for each sequence.
 
 A generator shows its labels only to the step, and a step that is compiled already runs no check.
-So whichever comes second raises: the step that meets sequences, or the `fit` with `class_weight`.
+So each of the two facts is noted on the model when it shows, and the error comes once both are.
 """
 
 import inspect
@@ -36,7 +36,7 @@ def _noting_class_weight(method: Function) -> Function:
             return method(self, *args, **kwargs)
         vars(self)[_HAS_CLASS_WEIGHT] = True
         try:
-            _refuse_both(self)
+            _raise_if_both_are_noted(self)
             return method(self, *args, **kwargs)
         finally:
             del vars(self)[_HAS_CLASS_WEIGHT]
@@ -50,23 +50,23 @@ def _noting_sequences(method: Function) -> Function:
     ) -> Any:
         if not hasattr(self, _HAS_SEQUENCES) and has_our_loss_or_metric(self) and _is_sequences(y):
             vars(self)[_HAS_SEQUENCES] = True
-        _refuse_both(self)
+        _raise_if_both_are_noted(self)
         return method(self, x, y, *args, **kwargs)
 
     return compute_loss
 
 
 def _is_sequences(labels: Any) -> bool:
-    """Keras is right for one label in each sample, with or without a last axis of 1.
+    """Whether a sample has more than one label.
 
-    It refuses `class_weight` itself for several outputs.
+    Only the first output is looked at, as Keras itself refuses `class_weight` for several.
     """
     first_labels = next(iter(keras.tree.flatten(labels)), None)
     shape = tuple(getattr(first_labels, "shape", ()))
     return shape[1:] not in [(), (1,)]
 
 
-def _refuse_both(model: keras.Model) -> None:
+def _raise_if_both_are_noted(model: keras.Model) -> None:
     if hasattr(model, _HAS_CLASS_WEIGHT) and hasattr(model, _HAS_SEQUENCES):
         raise ValueError(
             "Keras cannot apply `class_weight` to a sequence of labels: it takes the sequence "

@@ -27,7 +27,7 @@ def _refuse_softmax(model: keras.Model) -> None:
     has_only_our_losses = bool(losses) and all(isinstance(loss, Ours) for loss in losses)
     if not has_only_our_losses or not graph.is_graph(model) or len(model.outputs) != 1:
         return
-    if graph.is_softmax_output(model.outputs[0]):
+    if graph.ends_in_softmax(model.outputs[0]):
         raise ValueError(
             "`TokenCrossentropy` expects logits, but the model's output is that of a softmax. "
             "Remove that activation, and pass `from_logits=True` to the metrics."

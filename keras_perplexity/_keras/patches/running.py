@@ -56,7 +56,7 @@ def _noting_the_model(method: Function) -> Function:
 
 
 def original_weights(sample_weight: Any) -> Any:
-    """Return the step's own weights, if these are zero exactly where those are by construction."""
+    """If `metric_weights` made this mask of nonzero weights, return those weights instead."""
     derived = now.derived_weights
     if derived is not None and sample_weight is derived.is_nonzero:
         return derived.sample_weight

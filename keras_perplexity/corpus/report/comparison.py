@@ -44,7 +44,7 @@ class Comparison:
     _sizes: np.ndarray
     """Each cluster's size, in `unit`."""
     _levels: tuple[float, float] | None = None
-    """Each model's bits per unit, and no confidence level. Pickles of 0.2.0 lack them."""
+    """The bits per unit of the first model and of the second. Pickles of 0.2.0 lack them."""
     _one_text: bool = False
     """Whether the clusters are runs of a single document."""
 

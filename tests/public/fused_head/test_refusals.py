@@ -6,7 +6,7 @@ from keras import layers
 from public.fused_head import styles
 from public.fused_head.styles import HIDDEN_SIZE, TOKEN_IDS, VALID_LABELS, VOCAB_SIZE, keras_loss
 from support import oracle
-from support.helpers import EAGER_OPTIONS, array, assert_close, language_model, softmax
+from support.helpers import EAGER_OPTIONS, array, assert_close, language_model, only, softmax
 
 from keras_perplexity import FusedHead, LazyLogits, Perplexity, TokenCrossentropy
 
@@ -346,3 +346,26 @@ def test_a_compile_of_the_model_that_needs_logits_is_refused_when_it_is_used():
 
     with pytest.raises(ValueError, match="from_logits=True"):
         fused.evaluate(TOKEN_IDS, VALID_LABELS, verbose=0)
+
+
+def test_a_users_own_class_that_is_named_dense_is_not_taken_for_a_matmul():
+    def halved_call(self, hidden):
+        return layers.Dense.call(self, hidden) / 2
+
+    halved_call.__qualname__ = "Dense.call"
+    own_dense = type("Dense", (layers.Dense,), {"call": halved_call})
+
+    with pytest.raises(ValueError, match="Cannot split"):
+        FusedHead(keras.Sequential([layers.Embedding(VOCAB_SIZE, 4), own_dense(VOCAB_SIZE)]))
+
+
+@only("torch")
+def test_a_hook_on_the_output_layer_is_not_skipped():
+    model = plain_model()
+    head = model.layers[-1]
+    head.register_forward_hook(lambda layer, inputs, logits: logits / 2)
+
+    with pytest.raises(ValueError, match="has a hook"):
+        FusedHead(model)
+    with pytest.raises(ValueError, match="a hook"):
+        LazyLogits(keras.ops.ones((1, head.kernel.shape[0])), head)
