@@ -8,15 +8,18 @@ from typing import NamedTuple
 
 from keras_perplexity._backends import Array, backend
 from keras_perplexity._backends.arrays import INT32_MAX
+from keras_perplexity._fused.adapters import block_ops
 from keras_perplexity._fused.contract import Head, SoftmaxInputs, SoftmaxResults, VocabShard
 
 xp = backend.xp
 
 
 def softmax(head: Head, block: SoftmaxInputs) -> SoftmaxResults:
+    if head.soft_cap is not None:
+        block = _with_cap_applied(head, block, head.soft_cap)
     shard = block.shard
     label = _find_label(block)
-    logits = _add_bias_and_cap(head, block.products, block.bias)
+    logits = _add_bias(head, block.products, block.bias)
 
     max_in_shard = xp.amax(logits, axis=-1)
     shift = shard.max_over_shards(max_in_shard)
@@ -59,18 +62,26 @@ def _label_logit(head: Head, block: SoftmaxInputs, label: _Label) -> Array:
     """Start from the products, because XLA would store a copy of the logits to read from them."""
     product = backend.take_along_last_axis(block.products, label.columns)
     bias = None if block.bias is None else backend.take(block.bias, (label.columns,))
-    logit = _add_bias_and_cap(head, product, bias)
+    logit = _add_bias(head, product, bias)
     is_in_shard = label.columns == label.offsets
     return block.shard.sum_over_shards(xp.where(is_in_shard, logit, 0))
 
 
-def _add_bias_and_cap(head: Head, products: Array, bias: Array | None) -> Array:
-    logits = backend.cast(products, head.dtype)
-    if bias is not None:
-        logits = logits + xp.broadcast_to(bias, logits.shape)
-    if head.soft_cap is not None:
-        logits = head.soft_cap * xp.tanh(logits / head.soft_cap)
-    return logits
+def _add_bias(head: Head, products: Array, bias: Array | None) -> Array:
+    products = backend.cast(products, head.dtype)
+    if bias is None:
+        return products
+    return products + xp.broadcast_to(bias, products.shape)
+
+
+def _with_cap_applied(head: Head, block: SoftmaxInputs, soft_cap: float) -> SoftmaxInputs:
+    """Put the finished logits in place of the products, in their dtype and so in their memory.
+
+    XLA would not compute a `tanh` twice. Left to itself, it would store a further array in float32.
+    """
+    uncapped = _add_bias(head, block.products, block.bias)
+    logits = backend.cast(soft_cap * xp.tanh(uncapped / soft_cap), head.matmul_dtype)
+    return block._replace(products=block_ops.optimization_barrier(logits), bias=None)
 
 
 def _top_classes(logits: Array, shard: VocabShard, has_top: Array) -> Array:

@@ -109,6 +109,10 @@ class BlockOps:
         """Run `state = body(index, state)` for each index below `count`."""
         raise NotImplementedError
 
+    def optimization_barrier(self, x: Array) -> Array:
+        """Return `x`, and keep XLA from merging the operations before it with those after."""
+        raise NotImplementedError
+
     def read_slice(self, x: Array, axis: int, start: Size, size: int) -> Array:
         raise NotImplementedError
 

@@ -39,7 +39,10 @@ class JaxBlockOps(BlockOps):
 
     def loop[State](self, count: Size, body: Callable[[Size, State], State], state: State) -> State:
         # Where XLA can see that a loop runs once, it inlines the body, and then copies the state.
-        return jax.lax.fori_loop(0, jax.lax.optimization_barrier(count), body, state)
+        return jax.lax.fori_loop(0, self.optimization_barrier(count), body, state)
+
+    def optimization_barrier(self, x: Array) -> Array:
+        return jax.lax.optimization_barrier(x)
 
     def read_slice(self, x: Array, axis: int, start: Size, size: int) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, start, size, axis)

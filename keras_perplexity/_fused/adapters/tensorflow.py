@@ -44,6 +44,10 @@ class TensorFlowBlockOps(BlockOps):
     def add_rows(self, x: Array, positions: Array, rows: Array) -> Array:
         return tf.tensor_scatter_nd_add(x, positions[:, None], rows)
 
+    def optimization_barrier(self, x: Array) -> Array:
+        (result,) = xla.optimization_barrier(x)
+        return tf.ensure_shape(result, x.shape)
+
     def read_slice(self, x: Array, axis: int, start: Size, size: int) -> Array:
         # With `tf.slice`, XLA would compile anew for each number of scored rows.
         sizes = list(x.shape)
