@@ -142,7 +142,6 @@ def tensorflow_peers(*, masked: bool) -> dict[str, Contestant]:
 
 
 def torch_peers(*, masked: bool) -> dict[str, Contestant]:
-    import torcheval.metrics
     import torchmetrics.text
 
     def mean_loss(labels: Array, logits: Array) -> Array:
@@ -152,18 +151,14 @@ def torch_peers(*, masked: bool) -> dict[str, Contestant]:
             rows, labels.flatten(), ignore_index=ignore_index
         )
 
-    def torch_metric(metric_class: type) -> Contestant:
-        ignore_index = MASK_TOKEN_ID if masked else None
-        metric = metric_class(ignore_index=ignore_index).to(default_torch_device())
+    metric = torchmetrics.text.Perplexity(ignore_index=MASK_TOKEN_ID if masked else None)
+    metric = metric.to(default_torch_device())
 
-        def update(labels: Array, logits: Array) -> Any:
-            return metric.update(logits, labels)
-
-        return Contestant(update=update, perplexity=lambda _: metric.compute())
+    def update_metric(labels: Array, logits: Array) -> Any:
+        return metric.update(logits, labels)
 
     return {
-        "torchmetrics": torch_metric(torchmetrics.text.Perplexity),
-        "torcheval": torch_metric(torcheval.metrics.Perplexity),
+        "torchmetrics": Contestant(update=update_metric, perplexity=lambda _: metric.compute()),
         "cross_entropy": Contestant(update=mean_loss, perplexity=perplexity_of_loss),
         "cross_entropy compiled": Contestant(
             update=compile_function(mean_loss), perplexity=perplexity_of_loss

@@ -220,7 +220,7 @@ def caching_loop(model: Any, questions: list[Question], *, device: Any) -> float
             for answer in question.answers:
                 targets = framework.tensor(answer, device=device)
                 inputs = framework.cat([prompt[-1:], targets[:-1]])
-                logits = model(inputs[None], past_key_values=copy.deepcopy(cache)).logits[0]
+                logits = model(inputs[None], cache=copy.deepcopy(cache)).logits[0]
                 nll = framework.nn.functional.cross_entropy(logits, targets, reduction="sum")
                 total_nll += float(nll)
     return total_nll

@@ -3,7 +3,7 @@
     KERAS_BACKEND=jax python benchmarks/memory_by_length.py memory.svg
 
 It draws the README's chart. Each point is a process of its own, on a CPU under Linux, and the
-largest needs about 13 GiB.
+largest needs about 17 GiB.
 """
 
 import concurrent.futures

@@ -11,7 +11,7 @@ from keras_perplexity.lazy_logits import LazyLogits
 from keras_perplexity.losses import TokenCrossentropy
 from keras_perplexity.metrics import BitsPerByte, Perplexity
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "BitsPerByte",

@@ -205,7 +205,13 @@ def mode(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=list(HEAD_CASES))
+def case_parameter(name):
+    """A GPU rounds 16-bit logits, so there benchmarks/gpu.py checks those, with wider bounds."""
+    is_float32 = HEAD_CASES[name].dtype == "float32"
+    return pytest.param(name, marks=[] if is_float32 else [pytest.mark.cpu])
+
+
+@pytest.fixture(scope="module", params=[case_parameter(name) for name in HEAD_CASES])
 def head_run(request, mode):
     """Differentiate the loss of an awkward batch, once for each kind of head and each mode."""
     case = HEAD_CASES[request.param]
