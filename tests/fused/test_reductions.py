@@ -12,8 +12,6 @@ from support.helpers import BACKEND, array, assert_close, gradient, tensor
 from keras_perplexity import LazyLogits, TokenCrossentropy
 from keras_perplexity._keras.masks import attach_mask
 
-pytestmark = pytest.mark.keras
-
 IGNORED_ID = 2
 # The two token axes are equal, so that a weight for each sequence also fits each position.
 INPUTS = head_inputs(token_shape=(4, 4), vocab_size=7)

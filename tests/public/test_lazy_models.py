@@ -178,7 +178,6 @@ def counts(monkeypatch):
 # Training.
 
 
-@pytest.mark.keras
 @every_style
 def test_each_style_of_model_trains_as_its_twin_in_one_pass_a_step(style, counts):
     assert_trains_as_its_twin(style)
@@ -215,7 +214,6 @@ def test_one_pass_serves_an_evaluation_that_skips_tokens(step_options, counts):
     assert counts["passes"] == counts["losses"] > 0
 
 
-@pytest.mark.keras
 def test_a_loss_that_needs_logits_trains_as_in_the_twin():
     def make_loss():
         def squared_label_logit(labels, logits):
@@ -235,7 +233,6 @@ class MeanLargestLogit(keras.metrics.Mean):
         super().update_state(ops.max(ops.convert_to_tensor(y_pred), axis=-1))
 
 
-@pytest.mark.keras
 def test_metrics_that_need_logits_see_those_from_before_the_update():
     def make_metrics():
         return [keras.metrics.SparseTopKCategoricalAccuracy(k=3), MeanLargestLogit(name="largest")]
@@ -302,7 +299,6 @@ def test_the_summary_counts_the_twins_weights(style, capsys):
     assert f"Total params: {plain.count_params()} " in capsys.readouterr().out
 
 
-@pytest.mark.keras
 @every_style
 def test_a_saved_model_evaluates_the_same_when_loaded(style, tmp_path):
     model = style(is_lazy=True)

@@ -114,7 +114,6 @@ def test_every_kind_of_step_matches_the_plain_model(step_options):
     assert_same_outcome(fused, plain)
 
 
-@pytest.mark.keras
 @pytest.mark.parametrize("build_model", styles.STYLES_WITH_ONE_OUTPUT)
 def test_each_style_of_model_trains_like_its_plain_twin(build_model, routes):
     def make_arguments():
@@ -138,7 +137,6 @@ def test_a_tied_embedding_has_the_accuracy_of_its_plain_twin():
     assert fused.logs["accuracy"] > 0
 
 
-@pytest.mark.keras
 def test_a_miniature_gpt_with_an_output_that_has_no_loss_trains_like_its_plain_twin(routes):
     def make_arguments():
         perplexity = Perplexity(from_logits=True)
@@ -170,7 +168,6 @@ def test_a_further_output_may_come_first_be_wider_and_have_a_loss_of_its_own(rou
     assert "blocks" in routes()
 
 
-@pytest.mark.keras
 @pytest.mark.parametrize("reduction", ["sum", "mean_with_sample_weight", None])
 def test_each_reduction_of_the_keras_loss_gives_what_it_gives_the_plain_model(reduction):
     def make_arguments():
