@@ -6,7 +6,8 @@ weight. The framework reveals those only in its backward step, as `upstream`. Th
 - The caller names `sum_weights` in advance. The forward step then computes all gradients, and the
   backward step only scales them. That takes three matmuls.
 - The losses are used one by one. Each row's gradient of its hidden state can still be computed in
-  advance, and scaled later. But the output layer's need a second pass, which makes four matmuls.
+  advance, and scaled later. But the output layer's gradients need a second pass, and so four
+  matmuls in all.
 
 With a frozen output layer, both take two.
 """
