@@ -147,7 +147,7 @@ class TokenCrossentropy(StepAwareLoss):
         losses = self.call(labels, y_pred)
 
         if not _is_one_for_each_token(losses, labels, num_token_axes=len(source.shape) - 1):
-            # The tokens' masks do not apply to them.
+            # These losses are not one for each token, so no token mask applies to them.
             reduction = KerasReduction(self.name, self.reduction, self._sums_dtype)
             return reduction.reduce(losses, sample_weight)
         vocab_size = source.shape[-1] or INT32_MAX  # It may be unknown at trace time.

@@ -79,7 +79,9 @@ def list_jobs():
     for backend in BACKENDS:
         jobs.append(Job("real installs", backend, marks="install"))
     for backend in BACKENDS:
-        jobs.append(Job("KerasHub, oldest Keras", backend, "hub or keras", with_keras_hub=True))
+        jobs.append(
+            Job("KerasHub, oldest Keras", backend, marks="hub or keras", with_keras_hub=True)
+        )
     jobs.append(Job("core tests", "numpy", marks="not example and not install and not hub"))
     return jobs
 
