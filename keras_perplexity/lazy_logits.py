@@ -123,7 +123,7 @@ class LazyLogits(LogitFactors):
         head = make_head(
             tensors, self.soft_cap, transposed=bool(self.transposed), dtype=dtype_name(hidden)
         )
-        logits = overwriting.checked(self, build_logits(head, tensors))
+        (logits,) = overwriting.checked(self, build_logits(head, tensors))
         return logits if mask is None else masks.attach_mask(logits, mask)
 
     # Through these three, any other code that expects an array gets the built logits.

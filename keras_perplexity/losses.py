@@ -152,7 +152,7 @@ class TokenCrossentropy(StepAwareLoss):
             return reduction.reduce(losses, sample_weight)
         vocab_size = source.shape[-1] or INT32_MAX  # It may be unknown at trace time.
         # As in Keras, a mask that `call` has attached to its result applies too.
-        mask = _both_masks(predictions.mask, masks.mask_of(losses))
+        mask = _intersect_masks(predictions.mask, masks.mask_of(losses))
         computed = Predictions(Losses(losses, vocab_size), mask)
         return self._reduce(read_batch(labels, computed, sample_weight, from_logits=True))
 
@@ -176,9 +176,12 @@ def _is_one_for_each_token(losses: Array, labels: Array, num_token_axes: int) ->
     return len(losses_shape) == num_token_axes and matches_labels
 
 
-def _both_masks(first: Array | None, second: Array | None) -> Array | None:
-    if first is None or second is None:
-        return second if first is None else first
+def _intersect_masks(first: Array | None, second: Array | None) -> Array | None:
+    """Keep a token only if both masks do. None keeps every token."""
+    if first is None:
+        return second
+    if second is None:
+        return first
     return keras.ops.logical_and(first, second)
 
 

@@ -49,14 +49,17 @@ class JaxBackend(Backend):
     def device_type(self, x: Array) -> str:
         # A tracer has no devices yet, and may end up on any of them.
         devices = jax.devices() if self.is_tracer(x) else list(x.devices())
-        platform = devices[0].platform
-        if self.is_tracer(x):
-            # Its mesh may know the platform, as when a program is compiled for another machine.
-            device = jax.typeof(x).sharding.mesh.abstract_device
-            platform = platform if device is None else device.platform
+        platform = self._platform_of_mesh(x) or devices[0].platform
         if platform == "cpu" and len(devices) > 1:
             return "multi_cpu"
         return platform
+
+    def _platform_of_mesh(self, x: Array) -> str | None:
+        """A tracer's mesh may know its platform, as when compiling for another machine."""
+        if not self.is_tracer(x):
+            return None
+        device = jax.typeof(x).sharding.mesh.abstract_device
+        return None if device is None else device.platform
 
     def to_tensor(self, x: Array, like: Array = None) -> Array:
         if self.is_tensor(x):

@@ -4,12 +4,13 @@
 wins, are ours. Keras's own code weights and reduces them, so the figures are Keras's.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_perplexity._backends import Array, backend
-from keras_perplexity._backends.arrays import cast, entry_point
+from keras_perplexity._backends.arrays import cast, dtype_name, entry_point
 from keras_perplexity._core import shared_pass
 from keras_perplexity._core.inputs import read_batch
 from keras_perplexity._core.needs import needs_of_accuracy, token_weights_or_none
@@ -74,6 +75,7 @@ def sparse_crossentropy(
 class AccuracyInputs(NamedTuple):
     y_true: Array
     y_pred: Array
+    sample_weight: Array
 
 
 @entry_point
@@ -91,4 +93,17 @@ def accuracy_inputs(y_true: Any, lazy: LogitFactors, sample_weight: Any) -> Accu
     mask = masks.mask_of(lazy.hidden)
     if mask is not None:
         scores = masks.attach_mask(scores, mask)
-    return AccuracyInputs(keras.ops.zeros_like(is_top1), scores)
+    labels = keras.ops.zeros_like(is_top1)
+    return AccuracyInputs(labels, scores, _weights_that_pass_on_nan(is_top1, sample_weight))
+
+
+def _weights_that_pass_on_nan(is_top1: Array, sample_weight: Any) -> Array:
+    """Return the sample weights, or NaN for each if `is_top1` holds a NaN.
+
+    A NaN stands for an overwritten kernel. In the scores, Keras's `argmax` would hide it.
+    """
+    if sample_weight is None:
+        sample_weight = keras.ops.ones_like(is_top1)
+    weights = keras.ops.convert_to_tensor(sample_weight, dtype=dtype_name(is_top1))
+    has_nan = keras.ops.any(keras.ops.isnan(is_top1))
+    return keras.ops.where(has_nan, math.nan, weights)

@@ -105,11 +105,15 @@ def _refusing_gradient(losses: Array, lazy: LogitFactors) -> Array:
     def refuse(*_: Array) -> Array:
         raise overwriting.changed_weights_error()
 
-    tracked = [x for x in (lazy.hidden, lazy.kernel, lazy.bias) if autodiff.tracks_gradient(x)]
-    if not tracked:
-        return losses
-    # The addition makes a new tensor, so that the kept one gets no gradient.
-    return autodiff.custom_gradient(lambda _: losses + 0, refuse, tracked[0])
+    def copy_losses(_: Array) -> Array:
+        """The result must be a new tensor, so that the kept one gets no gradient."""
+        return losses + 0
+
+    # Depending on any one array that is trained puts `refuse` into the backward pass.
+    for x in (lazy.hidden, lazy.kernel, lazy.bias):
+        if autodiff.tracks_gradient(x):
+            return autodiff.custom_gradient(copy_losses, refuse, x)
+    return losses
 
 
 # Computing a pass.
@@ -128,8 +132,8 @@ def _compute(lazy: LogitFactors, request: Request, loss_options: Options | None)
     plan = make_plan(batch.source, Options(min_dtype=request.needs.min_dtype), traced=traced)
     static = (request.needs, loss_options, plan)
     ids, results = compiler.run_as_one_program(_compute_on_tensors, static, batch).value
-    losses = overwriting.checked(lazy, results.losses)
-    return _Pass(request, ids, HeadLosses(losses, results.is_top1))
+    losses, is_top1 = overwriting.checked(lazy, results.losses, results.is_top1)
+    return _Pass(request, ids, HeadLosses(losses, is_top1))
 
 
 def _compute_on_tensors(

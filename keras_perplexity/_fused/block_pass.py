@@ -119,13 +119,18 @@ def _add_weight_grad_in_parts(
     part_size = math.ceil(hidden_size / num_parts)
 
     def add_part(index: Array, total: Array) -> Array:
-        # The last part starts early so as to have the same size, and zeroes the units done before.
-        first_new_unit = index * part_size
-        start = xp.clip(first_new_unit, 0, hidden_size - part_size)
-        is_new = start + backend.arange(part_size, like=hidden) >= first_new_unit
+        # All parts must have one size, so the last one starts early, and overlaps the one before.
+        num_units_done = index * part_size
+        start = xp.clip(num_units_done, 0, hidden_size - part_size)
         units = block_ops.read_slice(hidden, axis=1, start=start, size=part_size)
+
+        # Zero the units of the overlap, so that they are not added twice.
+        unit_numbers = start + backend.arange(part_size, like=hidden)
+        is_done = unit_numbers < num_units_done
+        units = xp.where(is_done[None], 0, units)
+
         part = block_ops.read_slice(total, hidden_axis, start, part_size)
-        part = _add_outer_products(head, part, xp.where(is_new[None], units, 0), products_grad)
+        part = _add_outer_products(head, part, units, products_grad)
         return block_ops.write_slice(total, hidden_axis, start, part)
 
     return block_ops.loop(num_parts, add_part, total)

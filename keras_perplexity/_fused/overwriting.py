@@ -47,21 +47,24 @@ def has_changed(lazy: LogitFactors) -> Array:
 
 def require_unchanged(lazy: LogitFactors) -> None:
     """Raise if the weights have been overwritten. This ends a graph of `torch.compile`."""
-    if has_changed(lazy):
-        raise changed_weights_error()
+    _raise_if(has_changed(lazy))
 
 
-def checked(lazy: LogitFactors, result: Array) -> Array:
-    """Return a result that was just computed from the weights, after checking that they are intact.
+def checked(lazy: LogitFactors, *results: Array | None) -> list[Array]:
+    """Return results that were just computed from the weights, after checking that they are intact.
 
     If they have been overwritten, this raises. A trace may not know that yet, and then gives NaN.
     """
     is_stale = has_changed(lazy)
     if backend.is_tensor(is_stale) and not backend.is_concrete(is_stale):
-        return backend.xp.where(is_stale, math.nan, result)
+        return [None if x is None else backend.xp.where(is_stale, math.nan, x) for x in results]
+    _raise_if(is_stale)
+    return list(results)
+
+
+def _raise_if(is_stale: Array) -> None:
     if is_stale:
         raise changed_weights_error()
-    return result
 
 
 def changed_weights_error() -> ValueError:

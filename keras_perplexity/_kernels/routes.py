@@ -241,8 +241,9 @@ def run_kernel(route: Route[Kernel], rows: Rows) -> RowSums:
     try:
         sums = route.function(_convert_for(route, rows))
     except Exception as error:
-        if not routing.gives_up(route, error, retry=lambda: _run_on_one_score(route, rows)):
+        if route.library is None or not _library_is_at_fault(route, rows, error):
             raise
+        routing.give_up_on(route.library, error)
         return _choose_and_run_kernel(rows)
     if backend.is_tensor(sums.total) == backend.is_tensor(rows.labels):
         return sums
@@ -307,6 +308,18 @@ def _convert_for(route: Route[Kernel] | Route[GradientKernel], rows: Rows) -> Ro
         labels = backend.to_tensor(rows.labels, like=scores)
         scored = backend.to_tensor(rows.scored, like=scores)
     return Rows(scores, labels, scored, rows.from_logits, rows.dtype)
+
+
+def _library_is_at_fault(route: Route[Kernel], rows: Rows, error: Exception) -> bool:
+    """It is if it fails even on one score. It may lack a C compiler, or the GPU may be too old."""
+    # The name matches `MemoryError` and torch's `OutOfMemoryError`, without importing torch.
+    if "Memory" in type(error).__name__:
+        return False
+    try:
+        _run_on_one_score(route, rows)
+    except Exception:
+        return True
+    return False
 
 
 def _run_on_one_score(route: Route[Kernel], rows: Rows) -> None:

@@ -50,7 +50,7 @@ def _always(facts: Facts) -> bool:
 
 
 class Route[F: Function](NamedTuple):
-    """One row of a table."""
+    """One row of a table. `F` is the signature that all functions of that table share."""
 
     name: str
     function: F
@@ -121,24 +121,10 @@ def _log(name: str, framework: str, device: str, traced: bool, dtype: str) -> No
     _logger.debug("Route %s: %s, %s, traced=%s, %s", name, framework, device, traced, dtype)
 
 
-def gives_up[F: Function](route: Route[F], error: Exception, retry: Callable[[], object]) -> bool:
-    """After an error, give up on the route's library if that itself is at fault.
-
-    It may lack a C compiler, say, or the GPU may be too old.
-
-    Args:
-        retry: Runs the route on a tiny input. If that works, the library does.
-    """
-    # The name matches `MemoryError` and torch's `OutOfMemoryError`, without importing torch.
-    is_out_of_memory = "Memory" in type(error).__name__
-    if route.library is None or is_out_of_memory:
-        return False
-    with contextlib.suppress(Exception):
-        retry()
-        return False
-    _remove_library(route.library)
-    warn(f"{route.library} does not work here, so a slower path is used: {error!r}")
-    return True
+def give_up_on(library: str, error: Exception) -> None:
+    """Take no more routes that need `library`, and tell the user why."""
+    _remove_library(library)
+    warn(f"{library} does not work here, so a slower path is used: {error!r}")
 
 
 def _remove_library(library: str) -> None:

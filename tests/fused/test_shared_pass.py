@@ -204,8 +204,9 @@ def test_a_compiled_metric_of_other_tokens_raises_after_the_step():
 
 
 @only("torch")
-def test_a_compiled_metric_without_a_loss_gives_nan_after_the_step():
-    assert np.isnan(array(run_compiled_step(Perplexity(), with_loss=False)))
+@pytest.mark.parametrize("make_metric", [Perplexity, keras.metrics.SparseCategoricalAccuracy])
+def test_a_compiled_metric_without_a_loss_gives_nan_after_the_step(make_metric):
+    assert np.isnan(array(run_compiled_step(make_metric(), with_loss=False)))
 
 
 # On JAX, a `LazyLogits` holds values, and may leave `jax.grad` as an auxiliary result.

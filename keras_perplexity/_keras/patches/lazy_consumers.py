@@ -18,8 +18,8 @@ def install(lazy_class: Any, sparse_crossentropy: Function, accuracy_inputs: Fun
 
     Args:
         sparse_crossentropy: Stands in for that loss's `__call__`.
-        accuracy_inputs: Returns labels and scores that have the same accuracy, from the arguments
-            of `update_state`.
+        accuracy_inputs: Takes the arguments of `update_state`, and returns others that have the
+            same accuracy and need no logits.
     """
 
     def built(x: Any) -> Any:
@@ -38,7 +38,7 @@ def install(lazy_class: Any, sparse_crossentropy: Function, accuracy_inputs: Fun
             self: keras.Metric, y_true: Any, y_pred: Any, sample_weight: Any = None
         ) -> Any:
             if isinstance(y_pred, lazy_class) and internals.is_sparse_accuracy(self):
-                y_true, y_pred = accuracy_inputs(y_true, y_pred, sample_weight)
+                y_true, y_pred, sample_weight = accuracy_inputs(y_true, y_pred, sample_weight)
             return method(self, y_true, built(y_pred), sample_weight)
 
         return update_state
