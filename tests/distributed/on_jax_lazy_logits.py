@@ -3,6 +3,7 @@
 `test_distribution.py` runs this in a fresh process, since JAX fixes its devices as it starts.
 """
 
+import functools
 import math
 import re
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from common import always_in_blocks
 from fused.common import exact_logits, head_inputs
 from fused.exact import exact_outputs
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from support.helpers import array, assert_close
+from support.helpers import assert_close, relative_error
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
 
@@ -35,7 +36,15 @@ MAX_TRAFFIC_RATIO = 1.5
 # For a block, the devices exchange up to three numbers for each of up to 1,024 rows.
 MAX_VALUES_FOR_A_BLOCK = 3 * 1024
 
-INPUTS = head_inputs(token_shape=(4, 40), vocab_size=64)
+# These sizes are for steps that are only compiled, and would be too large to run.
+LARGE_LENGTH = 4096
+LARGE_HIDDEN_SIZE = 256
+LARGE_VOCAB_SIZE = 65_536
+BYTES_PER_FLOAT32 = 4
+
+NUM_SEQUENCES = 4
+VOCAB_SIZE = 64
+INPUTS = head_inputs(token_shape=(NUM_SEQUENCES, 40), vocab_size=VOCAB_SIZE)
 # The devices have unequal numbers of blocks, and one has none.
 INPUTS.labels[0] = MASK_ID
 INPUTS.labels[1, :30] = MASK_ID
@@ -78,9 +87,9 @@ def sharded_inputs(mesh, layout):
     return jax.device_put((PARAMETERS, INPUTS.labels), shardings(mesh, layout))
 
 
-def lazy_loss(parameters, labels):
+def lazy_loss(parameters, labels, transposed=False):
     loss = TokenCrossentropy(mask_token_id=MASK_ID, reduction="sum")
-    return loss(labels, LazyLogits(**parameters, soft_cap=SOFT_CAP))
+    return loss(labels, LazyLogits(**parameters, soft_cap=SOFT_CAP, transposed=transposed))
 
 
 def assert_exact(loss, gradients):
@@ -95,6 +104,18 @@ def check_the_loss_and_the_gradients(mesh, layout):
     assert_exact(*step(*sharded_inputs(mesh, layout)))
 
 
+def check_a_transposed_kernel_as_that_of_a_tied_embedding():
+    parameters, labels = sharded_inputs(AUTO_MESH, AS_IN_KERAS_HUB)
+    parameters["kernel"] = parameters["kernel"].T
+    assert parameters["kernel"].sharding.spec == PartitionSpec("model", "data")
+    loss_of = functools.partial(lazy_loss, transposed=True)
+
+    loss, gradients = jax.jit(jax.value_and_grad(loss_of))(parameters, labels)
+
+    gradients["kernel"] = gradients["kernel"].T
+    assert_exact(loss, gradients)
+
+
 def check_bfloat16_gradients_are_added_up_over_the_devices():
     rounded = {name: x.astype("bfloat16") for name, x in PARAMETERS.items()}
     inputs = jax.device_put((rounded, INPUTS.labels), shardings(AUTO_MESH, AS_IN_KERAS_HUB))
@@ -103,18 +124,18 @@ def check_bfloat16_gradients_are_added_up_over_the_devices():
 
     exact = exact_outputs(rounded, INPUTS.labels, INPUTS.labels != MASK_ID, soft_cap=SOFT_CAP)
     for name, expected in exact.gradients.items():
-        error = np.linalg.norm(array(gradients[name]) - expected) / np.linalg.norm(expected)
-        assert error < MAX_BFLOAT16_ERROR
+        assert relative_error(gradients[name], expected) < MAX_BFLOAT16_ERROR
 
 
 def check_the_accuracy_over_a_sharded_vocabulary():
     parameters, _ = sharded_inputs(AUTO_MESH, AS_IN_KERAS_HUB)
     labels = exact_logits(**PARAMETERS).argmax(-1)
-    labels[0] = (labels[0] + 1) % 64
+    # Only the first sequence gets wrong labels.
+    labels[0] = (labels[0] + 1) % VOCAB_SIZE
 
     accuracy = keras.metrics.SparseCategoricalAccuracy()(labels, LazyLogits(**parameters))
 
-    assert_close(accuracy, 3 / 4)
+    assert_close(accuracy, (NUM_SEQUENCES - 1) / NUM_SEQUENCES)
 
 
 def check_gradients_inside_shard_map_with_a_replicated_kernel():
@@ -152,9 +173,14 @@ def check_vmap_over_sequences():
 
 def compile_large_step(loss, mesh, layout, num_sequences):
     """Compile a step that is too large to run. Each gradient is sharded as its parameter is."""
-    shapes = {"hidden": (num_sequences, 4096, 256), "kernel": (256, 65_536), "bias": (65_536,)}
+    token_shape = (num_sequences, LARGE_LENGTH)
+    shapes = {
+        "hidden": (*token_shape, LARGE_HIDDEN_SIZE),
+        "kernel": (LARGE_HIDDEN_SIZE, LARGE_VOCAB_SIZE),
+        "bias": (LARGE_VOCAB_SIZE,),
+    }
     parameters = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
-    labels = jax.ShapeDtypeStruct((num_sequences, 4096), "int32")
+    labels = jax.ShapeDtypeStruct(token_shape, "int32")
     parameter_shardings, label_sharding = shardings(mesh, layout)
     step = jax.jit(
         jax.value_and_grad(loss),
@@ -172,7 +198,7 @@ def check_memory_does_not_grow_with_the_number_of_devices():
 
     bytes_on_one = on_one.memory_analysis().temp_size_in_bytes
     bytes_on_four = on_four.memory_analysis().temp_size_in_bytes
-    bytes_of_logits = 4096 * 65_536 * 4
+    bytes_of_logits = LARGE_LENGTH * LARGE_VOCAB_SIZE * BYTES_PER_FLOAT32
     assert bytes_on_one < bytes_of_logits / 2
     assert bytes_on_four < MAX_MEMORY_RATIO * bytes_on_one
 
@@ -221,6 +247,7 @@ def main():
         check_the_loss_and_the_gradients(AUTO_MESH, layout)
     with jax.set_mesh(EXPLICIT_MESH):
         check_the_loss_and_the_gradients(EXPLICIT_MESH, AS_IN_KERAS_HUB)
+    check_a_transposed_kernel_as_that_of_a_tied_embedding()
     check_bfloat16_gradients_are_added_up_over_the_devices()
     check_the_accuracy_over_a_sharded_vocabulary()
     check_gradients_inside_shard_map_with_a_replicated_kernel()

@@ -17,6 +17,9 @@ from keras_perplexity._fused.contract import NONE_WANTED, Operands, Targets
 from keras_perplexity._fused.operands import make_head
 
 MIB = 2**20
+# On a CPU, the logits of one block take at most this much, and all else far less.
+BYTES_OF_A_BLOCK = 224 * MIB
+BYTES_OF_SMALL_ARRAYS = 16 * MIB
 
 FROZEN_MATMULS = ["logits", "gradient of the hidden states"]
 TRAINED_MATMULS = [*FROZEN_MATMULS, "gradient of the kernel"]
@@ -66,16 +69,21 @@ def test_each_matmul_is_of_the_scored_rows_alone(trains_kernel, matmuls, make_lo
     assert flops == len(matmuls) * flops_per_matmul
 
 
-def jax_program(*, trains_kernel, hidden_shape, vocab_size, hidden_dtype="float32"):
+def jax_program(*, trained, hidden_shape, vocab_size, hidden_dtype="float32"):
+    """Trace the loss, and its gradient for each array that `trained` names."""
     labels = framework.ShapeDtypeStruct(hidden_shape[:-1], "int32")
-    hidden = framework.ShapeDtypeStruct(hidden_shape, hidden_dtype)
-    kernel = framework.ShapeDtypeStruct((hidden_shape[-1], vocab_size), "float32")
+    arrays = {
+        "hidden": framework.ShapeDtypeStruct(hidden_shape, hidden_dtype),
+        "kernel": framework.ShapeDtypeStruct((hidden_shape[-1], vocab_size), "float32"),
+    }
+    trained_arrays = {name: x for name, x in arrays.items() if name in trained}
+    frozen_arrays = {name: x for name, x in arrays.items() if name not in trained}
 
-    def loss_of(hidden, kernel, labels):
-        return TokenCrossentropy()(labels, LazyLogits(hidden, kernel))
+    def loss_of(trained_arrays, frozen_arrays, labels):
+        return TokenCrossentropy()(labels, LazyLogits(**trained_arrays, **frozen_arrays))
 
-    step = framework.value_and_grad(loss_of, argnums=(0, 1) if trains_kernel else 0)
-    return framework.jit(step).lower(hidden, kernel, labels)
+    step = framework.jit(framework.value_and_grad(loss_of))
+    return step.lower(trained_arrays, frozen_arrays, labels)
 
 
 @only("jax")
@@ -86,7 +94,7 @@ def test_given_16_bit_hidden_states_an_accelerator_multiplies_in_16_bits(
     monkeypatch.setattr(block_ops, "has_16_bit_matmul", lambda x, dtype: True)
 
     program = jax_program(
-        trains_kernel=trains_kernel,
+        trained=["hidden", "kernel"] if trains_kernel else ["hidden"],
         hidden_shape=(4096, 4),
         vocab_size=50_000,
         hidden_dtype="bfloat16",
@@ -99,11 +107,22 @@ def test_given_16_bit_hidden_states_an_accelerator_multiplies_in_16_bits(
 
 @only("jax")
 @pytest.mark.cpu
-def test_the_memory_of_a_compiled_step_is_that_of_a_block_and_not_of_the_batch():
+@pytest.mark.parametrize(
+    ("trained", "num_buffers"),
+    [
+        pytest.param([], 1, id="evaluation"),
+        pytest.param(["hidden"], 2, id="frozen kernel"),
+        pytest.param(["hidden", "kernel"], 2, id="trained kernel"),
+    ],
+)
+def test_the_memory_of_a_compiled_step_is_that_of_a_block_and_not_of_the_batch(
+    trained, num_buffers
+):
     # The kernel takes 1 GiB, the hidden states 512 MiB, and the logits would take 128 GiB.
-    program = jax_program(trains_kernel=True, hidden_shape=(32, 4096, 1024), vocab_size=262_144)
+    program = jax_program(trained=trained, hidden_shape=(32, 4096, 1024), vocab_size=262_144)
 
-    assert program.compile().memory_analysis().temp_size_in_bytes < 512 * MIB
+    temporary_bytes = program.compile().memory_analysis().temp_size_in_bytes
+    assert temporary_bytes < num_buffers * BYTES_OF_A_BLOCK + BYTES_OF_SMALL_ARRAYS
 
 
 @only("tensorflow")

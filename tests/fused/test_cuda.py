@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from fused.common import exact_logits, head_inputs
-from support import oracle
-from support.helpers import array, framework, only, tensor
+from fused.common import head_inputs
+from fused.exact import Outputs, exact_outputs
+from support.helpers import framework, only, relative_error, tensor
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
 
@@ -15,72 +15,76 @@ MASK_ID = -100
 MAX_FLOAT32_ERROR = 1e-5
 MAX_BFLOAT16_ERROR = 2e-2
 
+INPUTS = head_inputs(token_shape=(300,), vocab_size=20_011, hidden_size=8)
+PARAMETERS = {"hidden": INPUTS.hidden, "kernel": INPUTS.kernel, "bias": INPUTS.bias}
+LOSS = TokenCrossentropy(mask_token_id=MASK_ID, reduction="sum")
+
 
 @pytest.fixture
-def inputs():
-    return head_inputs(token_shape=(300,), vocab_size=20_011, hidden_size=8)
+def parameters():
+    return {name: tensor(x).requires_grad_() for name, x in PARAMETERS.items()}
 
 
-def labels_with_masks(inputs, num_masked):
-    labels = inputs.labels.copy()
+def labels_with_masks(num_masked):
+    labels = INPUTS.labels.copy()
     labels[:num_masked] = MASK_ID
     return labels
 
 
-def kernel_grad_error(kernel_grad, inputs, labels):
-    logits = exact_logits(inputs.hidden, inputs.kernel)
-    exact = inputs.hidden.T @ oracle.gradient(labels, logits, weights=labels != MASK_ID)
-    return np.linalg.norm(array(kernel_grad) - exact) / np.linalg.norm(exact)
+def summed_loss(parameters, labels):
+    return LOSS(labels, LazyLogits(**parameters))
 
 
-def make_loss(inputs):
-    """Return the summed loss as a function of the labels, and the kernel that it trains."""
-    hidden = tensor(inputs.hidden)
-    kernel = tensor(inputs.kernel).requires_grad_()
-    loss = TokenCrossentropy(mask_token_id=MASK_ID, reduction="sum")
-    return lambda labels: loss(labels, LazyLogits(hidden, kernel)), kernel
+def with_gradients(loss, parameters):
+    gradients = framework.autograd.grad(loss, list(parameters.values()))
+    return Outputs(loss.detach(), dict(zip(parameters, gradients, strict=True)))
 
 
-def test_under_autocast_the_matmuls_are_in_bfloat16_and_the_gradient_in_float32(inputs):
-    loss_of, kernel = make_loss(inputs)
+def largest_error(outputs, labels):
+    """Return the largest relative error among the loss and its gradients."""
+    exact = exact_outputs(PARAMETERS, labels, token_weights=labels != MASK_ID)
+    errors = [relative_error(outputs.loss, exact.loss)]
+    for name, gradient in outputs.gradients.items():
+        errors.append(relative_error(gradient, exact.gradients[name]))
+    return np.max(errors)
 
+
+def test_under_autocast_the_matmuls_are_in_bfloat16_and_the_gradients_in_float32(parameters):
     with framework.autocast("cuda", framework.bfloat16):
-        loss = loss_of(tensor(inputs.labels))
-    loss.backward()
+        loss = summed_loss(parameters, tensor(INPUTS.labels))
+    outputs = with_gradients(loss, parameters)
 
-    assert kernel.grad.dtype == framework.float32
-    error = kernel_grad_error(kernel.grad, inputs, inputs.labels)
+    assert {gradient.dtype for gradient in outputs.gradients.values()} == {framework.float32}
     # An error above that of float32 shows that the matmuls were in bfloat16.
-    assert MAX_FLOAT32_ERROR < error < MAX_BFLOAT16_ERROR
+    assert MAX_FLOAT32_ERROR < largest_error(outputs, INPUTS.labels) < MAX_BFLOAT16_ERROR
 
 
-def test_a_captured_graph_follows_the_labels_of_each_replay(inputs):
-    loss_of, kernel = make_loss(inputs)
-    static_labels = tensor(labels_with_masks(inputs, num_masked=200))
+def test_a_captured_graph_follows_the_labels_of_each_replay(parameters):
+    static_labels = tensor(labels_with_masks(num_masked=200))
     # torch asks for a first run on a stream of its own.
+    framework.cuda.synchronize()
     with framework.cuda.stream(framework.cuda.Stream()):
-        framework.autograd.grad(loss_of(static_labels), kernel)
+        with_gradients(summed_loss(parameters, static_labels), parameters)
     framework.cuda.synchronize()
     graph = framework.cuda.CUDAGraph()
     with framework.cuda.graph(graph):
-        (kernel_grad,) = framework.autograd.grad(loss_of(static_labels), kernel)
+        outputs = with_gradients(summed_loss(parameters, static_labels), parameters)
 
     for num_masked in (10, 250):
-        labels = labels_with_masks(inputs, num_masked)
+        labels = labels_with_masks(num_masked)
         static_labels.copy_(tensor(labels))
         graph.replay()
 
-        assert kernel_grad_error(kernel_grad, inputs, labels) < MAX_FLOAT32_ERROR
+        assert largest_error(outputs, labels) < MAX_FLOAT32_ERROR
 
 
-def test_compiling_to_reduce_overhead_gives_the_gradient_of_each_batch(inputs):
-    loss_of, kernel = make_loss(inputs)
+def test_compiling_to_reduce_overhead_gives_the_gradients_of_each_batch(parameters):
     framework.compiler.reset()
-    compiled = framework.compile(loss_of, mode="reduce-overhead", fullgraph=True)
+    compiled_loss = framework.compile(summed_loss, mode="reduce-overhead", fullgraph=True)
 
     # The first calls warm up and record, and the later ones replay.
     for num_masked in (200, 100, 10, 250):
-        labels = labels_with_masks(inputs, num_masked)
-        (kernel_grad,) = framework.autograd.grad(compiled(tensor(labels)), kernel)
+        labels = labels_with_masks(num_masked)
+        outputs = with_gradients(compiled_loss(parameters, tensor(labels)), parameters)
 
-        assert kernel_grad_error(kernel_grad, inputs, labels) < MAX_FLOAT32_ERROR
+        assert largest_error(outputs, labels) < MAX_FLOAT32_ERROR

@@ -23,6 +23,7 @@ from support.helpers import (
     framework,
     grad,
     only,
+    relative_error,
     run,
     tensor,
     trains,
@@ -351,7 +352,7 @@ def test_an_accelerators_16_bit_matmuls_keep_the_small_terms(dtype, max_error, m
     expected = exact_outputs(parameters, inputs.labels, token_weights)
     of_other_classes = array(actual.gradients["kernel"])[:, 1:]
     exact = expected.gradients["kernel"][:, 1:]
-    error = np.linalg.norm(of_other_classes - exact) / np.linalg.norm(exact)
+    error = relative_error(of_other_classes, exact)
     assert FLOAT32_RTOL < error < max_error
 
 

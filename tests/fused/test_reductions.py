@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 from fused.common import head_inputs, taking_route
-from support.helpers import BACKEND, array, assert_close, gradient, tensor
+from support.helpers import BACKEND, array, assert_close, gradient, keras_loss, tensor
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
 from keras_perplexity._keras.masks import attach_mask
@@ -62,10 +62,6 @@ def assert_same_loss_and_gradient(loss, weights, mask=KERAS_MASK):
             expected = array(kernel_gradient(plain_logits))
             atol = TOLERANCE * np.abs(expected).max()
             assert_close(kernel_gradient(lazy_logits), expected, atol=atol)
-
-
-def keras_loss(**options):
-    return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)

@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 from keras import layers
 from support import oracle
-from support.helpers import array, assert_close, language_model, only, padded_text, trains
+from support.helpers import (
+    array,
+    assert_close,
+    keras_loss,
+    language_model,
+    only,
+    padded_text,
+    trains,
+)
 from support.tiny_keras import evaluate_logs, fit_logs, frozen_optimizer
 
 from keras_perplexity import FusedHead, Perplexity, TokenCrossentropy
@@ -16,10 +24,6 @@ pytestmark = pytest.mark.keras
 
 VOCAB_SIZE = 11
 INPUTS, LABELS = padded_text(vocabulary=VOCAB_SIZE)
-
-
-def keras_loss():
-    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 # Recurrent layers, which drop the mask in Keras 3.16.0.

@@ -14,11 +14,12 @@ from support.helpers import (
     STEPS,
     array,
     assert_close,
+    keras_loss,
     only,
     padded_text,
     trains,
 )
-from support.tiny_keras import evaluate_logs, fit_logs
+from support.tiny_keras import assert_same_updates, evaluate_logs, fit_logs
 
 from keras_perplexity import LazyLogits, Perplexity, TokenCrossentropy, evaluate_corpus
 from keras_perplexity._core import shared_pass
@@ -27,6 +28,10 @@ pytestmark = trains
 
 VOCAB_SIZE = 13
 HIDDEN_SIZE = 8
+PADDING_ID = 0
+# The losses leave out this label, and one metric also the next.
+MASK_ID = 1
+OTHER_MASK_ID = 2
 INPUTS, LABELS = padded_text(vocabulary=VOCAB_SIZE)
 LABELS[:, 0] = INPUTS[:, 0]  # A tied head predicts its input, so its accuracy is above zero.
 WEIGHTS = np.resize(np.float32([0, 0.5, 1, 1.5, 2]), LABELS.shape)
@@ -58,6 +63,7 @@ class TiedByHand(keras.Model):
 
     def call(self, ids):
         embedded = self.embedding(ids)
+        # The block's part is small, so that each hidden state stays close to its embedding.
         hidden = (embedded + self.block(embedded) / 4) / 2
         if self.is_lazy:
             return LazyLogits(hidden, self.embedding.embeddings, transposed=True)
@@ -117,12 +123,8 @@ STYLES = [TiedByHand, WithDenseHead, functional_with_own_head, sequential_with_o
 every_style = pytest.mark.parametrize("style", STYLES)
 
 
-def keras_loss(**options):
-    return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)
-
-
 def our_loss():
-    return TokenCrossentropy(mask_token_id=1)
+    return TokenCrossentropy(mask_token_id=MASK_ID)
 
 
 def usual_metrics():
@@ -144,16 +146,18 @@ def run(model, make_loss=our_loss, make_metrics=usual_metrics, weights=WEIGHTS, 
         return fit_logs(model, INPUTS, LABELS, sample_weight=weights, batch_size=4, shuffle=False)
 
 
-def assert_trains_as_its_twin(style, tolerance=FLOAT32_TOLERANCE, step_options=None, **options):
+def assert_trains_as_its_twin(style, step_options=None, **options):
     plain = style(is_lazy=False)
     lazy = style(is_lazy=True)
 
     plain_logs = run(plain, **options)
     lazy_logs = run(lazy, **options, **(step_options or {}))
 
-    assert lazy_logs == pytest.approx(plain_logs, rel=tolerance)
+    assert lazy_logs == pytest.approx(plain_logs, rel=FLOAT32_TOLERANCE)
     for lazy_weight, plain_weight in zip(lazy.weights, plain.weights, strict=True):
-        assert_close(lazy_weight, array(plain_weight), rtol=tolerance, atol=tolerance)
+        assert_close(
+            lazy_weight, array(plain_weight), rtol=FLOAT32_TOLERANCE, atol=FLOAT32_TOLERANCE
+        )
 
 
 @pytest.fixture
@@ -187,7 +191,7 @@ def test_each_style_of_model_trains_as_its_twin_in_one_pass_a_step(style, counts
 
 @pytest.mark.parametrize("step_options", STEPS, ids=str)
 def test_each_kind_of_step_trains_as_the_twin_with_the_keras_loss(step_options, counts):
-    make_loss = functools.partial(keras_loss, ignore_class=1)
+    make_loss = functools.partial(keras_loss, ignore_class=MASK_ID)
 
     assert_trains_as_its_twin(TiedByHand, step_options=step_options, make_loss=make_loss)
 
@@ -203,13 +207,14 @@ def test_weights_for_each_sequence_train_as_in_the_twin(counts):
 @pytest.mark.parametrize("step_options", STEPS, ids=str)
 def test_one_pass_serves_an_evaluation_that_skips_tokens(step_options, counts):
     model = WithDenseHead(is_lazy=True)
-    metrics = [Perplexity(from_logits=True, mask_token_id=[1, 2])]
+    metrics = [Perplexity(from_logits=True, mask_token_id=[MASK_ID, OTHER_MASK_ID])]
     model.compile(loss=our_loss(), metrics=metrics, weighted_metrics=["accuracy"], **step_options)
     logits = array(WithDenseHead(is_lazy=False)(INPUTS))
 
     logs = evaluate_logs(model, INPUTS, LABELS, sample_weight=WEIGHTS)
 
-    is_scored = (INPUTS != 0) & (LABELS != 1) & (LABELS != 2) & (WEIGHTS != 0)
+    is_masked = np.isin(LABELS, [MASK_ID, OTHER_MASK_ID])
+    is_scored = (INPUTS != PADDING_ID) & ~is_masked & (WEIGHTS != 0)
     assert_close(logs["perplexity"], oracle.perplexity(LABELS, logits, weights=is_scored))
     assert counts["passes"] == counts["losses"] > 0
 
@@ -218,6 +223,7 @@ def test_a_loss_that_needs_logits_trains_as_in_the_twin():
     def make_loss():
         def squared_label_logit(labels, logits):
             label_logits = ops.take_along_axis(logits, ops.cast(labels[..., None], "int32"), -1)
+            # The division keeps the gradient small, so that training does not diverge.
             return ops.square(label_logits[..., 0] - 1) / 9
 
         return squared_label_logit
@@ -250,7 +256,18 @@ def mixed_precision():
 @pytest.mark.usefixtures("mixed_precision")
 @pytest.mark.parametrize("style", [TiedByHand, WithDenseHead])
 def test_mixed_precision_trains_as_in_the_twin(style):
-    assert_trains_as_its_twin(style, tolerance=MIXED_PRECISION_TOLERANCE)
+    untrained = style(is_lazy=False)
+    untrained(INPUTS)
+    plain = style(is_lazy=False)
+    lazy = style(is_lazy=True)
+
+    plain_logs = run(plain)
+    lazy_logs = run(lazy)
+
+    assert lazy_logs == pytest.approx(plain_logs, rel=MIXED_PRECISION_TOLERANCE)
+    assert_same_updates(
+        lazy.weights, plain.weights, start=untrained.weights, tolerance=MIXED_PRECISION_TOLERANCE
+    )
 
 
 @pytest.mark.usefixtures("mixed_precision")

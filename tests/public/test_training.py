@@ -12,6 +12,7 @@ from support.helpers import (
     STEPS,
     array,
     assert_close,
+    keras_loss,
     language_model,
     only,
     padded_text,
@@ -30,10 +31,6 @@ BYTES_PER_TOKEN = 2
 # Two losses round differently, and each step of training carries the difference forward.
 FLOAT32_TRAINING_TOLERANCE = 1e-5
 MIXED_TRAINING_TOLERANCE = 1e-2
-
-
-def keras_loss():
-    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 def frozen_optimizer():

@@ -106,6 +106,11 @@ def assert_close(actual, expected, rtol=FLOAT32_RTOL, atol=0.0):
     np.testing.assert_allclose(array(actual), expected, rtol=rtol, atol=atol)
 
 
+def relative_error(actual, expected):
+    """Return the norm of the error over that of the expected array."""
+    return np.linalg.norm(array(actual) - expected) / np.linalg.norm(expected)
+
+
 def run(mode, function, *arrays):
     """Call `function` in that mode, on the arrays as tensors."""
     tensors = [tensor(x) for x in arrays]
@@ -223,6 +228,11 @@ def language_model(vocabulary=11, mask_zero=False, activation=None):
     hidden = embedding(ids)
     scores = keras.layers.Dense(vocabulary, activation=activation)(hidden)
     return keras.Model(ids, scores)
+
+
+def keras_loss(**options):
+    """Keras's own cross-entropy of logits."""
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)
 
 
 def padded_text(sequences=8, length=6, vocabulary=11):

@@ -3,6 +3,7 @@
 import keras
 
 from support.corpora import V
+from support.helpers import array, relative_error
 
 
 def sequential(*middle_layers, batch_shape=(None, None), vocab_size=V):
@@ -44,3 +45,14 @@ def fit_logs(model, inputs, labels, **options):
     """Return the figures of one epoch of `model.fit`, by name."""
     history = model.fit(inputs, labels, verbose=0, **options).history
     return {name: epochs[0] for name, epochs in history.items()}
+
+
+def assert_same_updates(weights, expected_weights, *, start, tolerance):
+    """Compare what training added to each weight of `start`.
+
+    A tolerance that suits 16-bit weights themselves would be larger than a whole update.
+    """
+    for weight, expected, initial in zip(weights, expected_weights, start, strict=True):
+        update = array(weight) - array(initial)
+        expected_update = array(expected) - array(initial)
+        assert relative_error(update, expected_update) < tolerance

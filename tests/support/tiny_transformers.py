@@ -18,6 +18,7 @@ def tiny(model_type, auto_class="AutoModelForCausalLM", **settings):
 
     Its weights are large enough for attention and positions to matter.
     """
+    import torch
     import transformers
 
     defaults = {
@@ -33,7 +34,7 @@ def tiny(model_type, auto_class="AutoModelForCausalLM", **settings):
         "eos_token_id": 0,
         "pad_token_id": 0,
     }
-    framework.manual_seed(0)
+    torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **(defaults | settings))
     return getattr(transformers, auto_class).from_config(config)
 

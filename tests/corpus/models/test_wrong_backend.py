@@ -4,27 +4,11 @@ import numpy as np
 import pytest
 from support.corpora import evaluate
 from support.helpers import only
+from support.tiny_transformers import VOCAB_SIZE, tiny
 
 pytestmark = [only("jax"), pytest.mark.needs("torch", "transformers")]
 
-VOCAB_SIZE = 8
 DOCUMENTS = [[1, 2, 3, 4]]
-
-
-def tiny_model(model_type):
-    import transformers
-
-    config = transformers.AutoConfig.for_model(
-        model_type,
-        vocab_size=VOCAB_SIZE,
-        hidden_size=4,
-        intermediate_size=4,
-        num_hidden_layers=1,
-        num_attention_heads=1,
-        bos_token_id=0,
-        eos_token_id=0,
-    )
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 def converting_its_input(model):
@@ -36,14 +20,14 @@ def converting_its_input(model):
 # GPT-2 fails in its own code, and Llama in torch's embedding.
 @pytest.mark.parametrize("model_type", ["gpt2", "llama"])
 def test_a_transformers_model_inside_a_function_is_refused_with_the_setting(model_type):
-    model = tiny_model(model_type)
+    model = tiny(model_type).eval()
 
     with pytest.raises(ValueError, match="KERAS_BACKEND=torch"):
         evaluate(DOCUMENTS, lambda ids: model(input_ids=ids).logits)
 
 
 def test_a_function_that_converts_the_ids_to_torch_is_scored():
-    model = tiny_model("gpt2")
+    model = tiny("gpt2").eval()
     model.lm_head.weight.data.zero_()
 
     report = evaluate(DOCUMENTS, converting_its_input(model))
@@ -52,7 +36,7 @@ def test_a_function_that_converts_the_ids_to_torch_is_scored():
 
 
 def test_another_failure_of_a_torch_model_is_not_blamed_on_the_backend():
-    function = converting_its_input(tiny_model("gpt2"))
+    function = converting_its_input(tiny("gpt2").eval())
 
     with pytest.raises(IndexError):
         evaluate(DOCUMENTS, lambda ids: function(ids + VOCAB_SIZE))

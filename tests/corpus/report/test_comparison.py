@@ -74,8 +74,8 @@ def test_a_comparison_names_the_better_model():
     worse = score_words(texts, nats_per_word=2)
     better = score_words(texts, nats_per_word=1)
 
-    assert "the second is better" in str(compare(worse, better))
-    assert "the first is better" in str(compare(better, worse))
+    assert "the second is better (the interval excludes zero)" in str(compare(worse, better))
+    assert "the first is better (the interval excludes zero)" in str(compare(better, worse))
 
 
 @pytest.mark.parametrize("texts", [TEXTS, " ".join(TEXTS)], ids=["documents", "one text"])

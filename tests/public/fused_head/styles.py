@@ -146,7 +146,3 @@ STYLES_WITH_ONE_OUTPUT = [
     pytest.param(tied_model_with_a_soft_cap, marks=needs_reversible_embedding),
     pytest.param(untied_model_with_a_cap_in_ops, marks=needs_reversible_embedding),
 ]
-
-
-def keras_loss(**options):
-    return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)

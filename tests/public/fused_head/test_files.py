@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import pytest
 from public.fused_head import styles
-from public.fused_head.styles import TOKEN_IDS, VALID_LABELS, keras_loss
-from support.helpers import EAGER_OPTIONS, array, assert_close, trains
+from public.fused_head.styles import TOKEN_IDS, VALID_LABELS
+from support.helpers import EAGER_OPTIONS, array, assert_close, keras_loss, trains
 from support.tiny_keras import evaluate_logs
 
 from keras_perplexity import FusedHead, Perplexity

@@ -4,9 +4,17 @@ import keras
 import pytest
 from keras import layers
 from public.fused_head import styles
-from public.fused_head.styles import HIDDEN_SIZE, TOKEN_IDS, VALID_LABELS, VOCAB_SIZE, keras_loss
+from public.fused_head.styles import HIDDEN_SIZE, TOKEN_IDS, VALID_LABELS, VOCAB_SIZE
 from support import oracle
-from support.helpers import EAGER_OPTIONS, array, assert_close, language_model, only, softmax
+from support.helpers import (
+    EAGER_OPTIONS,
+    array,
+    assert_close,
+    keras_loss,
+    language_model,
+    only,
+    softmax,
+)
 
 from keras_perplexity import FusedHead, LazyLogits, Perplexity, TokenCrossentropy
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from keras import layers
 from public.fused_head import styles
-from public.fused_head.styles import TOKEN_IDS, VALID_LABELS, VOCAB_SIZE, keras_loss
+from public.fused_head.styles import TOKEN_IDS, VALID_LABELS, VOCAB_SIZE
 from support import oracle
-from support.helpers import EAGER_OPTIONS, array, assert_close, only, trains
+from support.helpers import EAGER_OPTIONS, array, assert_close, keras_loss, only, trains
 from support.tiny_keras import evaluate_logs
 
 from keras_perplexity import FusedHead, Perplexity

@@ -21,7 +21,6 @@ from public.fused_head.styles import (
     TOKEN_IDS,
     VALID_LABELS,
     VOCAB_SIZE,
-    keras_loss,
 )
 from support.helpers import (
     BACKEND,
@@ -30,10 +29,12 @@ from support.helpers import (
     STEPS,
     array,
     assert_close,
+    keras_loss,
     language_model,
     only,
     trains,
 )
+from support.tiny_keras import assert_same_updates
 
 from keras_perplexity import BitsPerByte, FusedHead, Perplexity, TokenCrossentropy
 from keras_perplexity._kernels import routing
@@ -42,8 +43,8 @@ pytestmark = styles.ignores_dropped_masks
 
 # The two models add the same float32 terms in another order, over two steps of training.
 FLOAT32_TOLERANCE = 1e-5
-# The plain model rounds its logits to 16 bits, which the fused one does not.
-MIXED_PRECISION_TOLERANCE = 2e-2
+# The plain model rounds its logits and gradients to 16 bits, and on a CPU the fused one does not.
+MIXED_PRECISION_TOLERANCES = {"mixed_float16": 2e-3, "mixed_bfloat16": 2e-2}
 
 BATCHES = {"batch_size": 4, "verbose": 0}
 
@@ -94,12 +95,16 @@ def run_twins(
     return plain, fused
 
 
-def assert_same_outcome(fused, plain, tolerance=FLOAT32_TOLERANCE):
+def assert_same_logs(fused, plain, tolerance):
     assert fused.logs.keys() == plain.logs.keys()
     for name, value in fused.logs.items():
         assert_close(value, plain.logs[name], rtol=tolerance)
+
+
+def assert_same_outcome(fused, plain):
+    assert_same_logs(fused, plain, FLOAT32_TOLERANCE)
     for fused_weight, plain_weight in zip(fused.weights, plain.weights, strict=True):
-        assert_close(fused_weight, plain_weight, rtol=tolerance, atol=tolerance)
+        assert_close(fused_weight, plain_weight, rtol=FLOAT32_TOLERANCE, atol=FLOAT32_TOLERANCE)
 
 
 @pytest.mark.parametrize("step_options", STEPS, ids=str)
@@ -215,9 +220,12 @@ def global_dtype_policy(policy):
 )
 def test_mixed_precision_matches_the_plain_model(policy, build_model):
     with global_dtype_policy(policy):
+        untrained = styles.build_seeded(build_model)
         plain, fused = run_twins(build_model)
 
-    assert_same_outcome(fused, plain, tolerance=MIXED_PRECISION_TOLERANCE)
+    tolerance = MIXED_PRECISION_TOLERANCES[policy]
+    assert_same_logs(fused, plain, tolerance)
+    assert_same_updates(fused.weights, plain.weights, start=untrained.weights, tolerance=tolerance)
 
 
 @trains
