@@ -8,22 +8,19 @@ error if a check fails. The peers are compiled `cross_entropy`, Liger, Cut Cross
 
 import argparse
 import importlib.util
-import os
-import pathlib
 import subprocess
 import sys
 
-BENCHMARKS = pathlib.Path(__file__).resolve().parent
+from processes import BENCHMARKS, environment_for
+
 BACKENDS = ["torch", "jax"]
 NO_GPU = 3  # This is the exit code of a worker whose framework sees no GPU.
 
 
 def run_backend(backend: str) -> int:
-    """Keras has one backend in a process, so each gets its own. Return its exit code."""
-    environment = {**os.environ, "KERAS_BACKEND": backend}
-    folders = [str(BENCHMARKS.parent), *environment.get("PYTHONPATH", "").split(os.pathsep)]
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    process = subprocess.run([sys.executable, BENCHMARKS / "gpu_worker.py"], env=environment)
+    """Run the checks and races in a fresh process, and return its exit code."""
+    command = [sys.executable, BENCHMARKS / "gpu_worker.py"]
+    process = subprocess.run(command, env=environment_for(backend))
     return process.returncode
 
 

@@ -13,7 +13,8 @@ from jax import Array
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
 
-Loss = Callable[[Array, Array, Array], Array]
+type Loss = Callable[[Array, Array, Array], Array]
+"""It takes the fields of `Arguments`, and returns the mean loss."""
 
 
 class Arguments(NamedTuple):
@@ -29,7 +30,7 @@ def device_name() -> str:
 def our_results(problem: Problem) -> dict[str, np.ndarray]:
     def loss_of(parameters: dict[str, Array]) -> Array:
         logits = LazyLogits(**parameters, soft_cap=problem.soft_cap, transposed=True)
-        return TokenCrossentropy(MASK_ID, reduction="sum")(problem.labels, logits)
+        return TokenCrossentropy(mask_token_id=MASK_ID, reduction="sum")(problem.labels, logits)
 
     parameters = {name: jnp.asarray(x, problem.dtype) for name, x in problem.parameters.items()}
     # By default, JAX rounds the float32 operands of a matmul to 10 bits on a GPU.
@@ -69,7 +70,9 @@ def contestants(arguments: Arguments, *, with_gradients: bool) -> dict[str, func
 
 
 def ours(hidden: Array, weight: Array, labels: Array) -> Array:
-    return TokenCrossentropy(MASK_ID)(labels, LazyLogits(hidden, weight, transposed=True))
+    return TokenCrossentropy(mask_token_id=MASK_ID)(
+        labels, LazyLogits(hidden, weight, transposed=True)
+    )
 
 
 def optax_loss(hidden: Array, weight: Array, labels: Array) -> Array:

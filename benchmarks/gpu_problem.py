@@ -6,6 +6,8 @@ import ml_dtypes  # noqa: F401  Importing it teaches NumPy the name "bfloat16".
 import numpy as np
 
 MASK_ID = -100
+# With this standard deviation of the logits, some classes are far more likely than others.
+LOGIT_STDDEV = 2
 
 
 class Problem(NamedTuple):
@@ -28,9 +30,10 @@ def make_problem(
     rng = np.random.default_rng(0)
     labels = rng.integers(vocab_size, size=num_tokens, dtype="int32")
     labels[rng.random(num_tokens) < masked_share] = MASK_ID
+    kernel_stddev = LOGIT_STDDEV / np.sqrt(hidden_size)
     parameters = {
         "hidden": rng.standard_normal((num_tokens, hidden_size)),
-        "kernel": rng.standard_normal((vocab_size, hidden_size)) * 2 / np.sqrt(hidden_size),
+        "kernel": rng.standard_normal((vocab_size, hidden_size)) * kernel_stddev,
     }
     if has_bias:
         parameters["bias"] = rng.standard_normal(vocab_size)

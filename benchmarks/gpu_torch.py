@@ -12,8 +12,9 @@ from torch import Tensor
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
 
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
-Step = Callable[[], tuple[Tensor, ...]]
+type Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""It takes the fields of `Arguments`, and returns the mean loss."""
+type Step = Callable[[], tuple[Tensor, ...]]
 
 
 class Arguments(NamedTuple):
@@ -30,7 +31,7 @@ def our_results(problem: Problem) -> dict[str, np.ndarray]:
     options = {"dtype": getattr(torch, problem.dtype), "device": "cuda", "requires_grad": True}
     parameters = {name: torch.tensor(x, **options) for name, x in problem.parameters.items()}
     logits = LazyLogits(**parameters, soft_cap=problem.soft_cap, transposed=True)
-    loss = TokenCrossentropy(MASK_ID, reduction="sum")(problem.labels, logits)
+    loss = TokenCrossentropy(mask_token_id=MASK_ID, reduction="sum")(problem.labels, logits)
     loss.backward()
     results = {"loss": loss.detach()} | {name: x.grad for name, x in parameters.items()}
     return {name: x.double().cpu().numpy() for name, x in results.items()}
@@ -51,7 +52,7 @@ def random_arguments(
 def contestants(arguments: Arguments, *, with_gradients: bool) -> dict[str, Step]:
     """Each step returns the loss, and then any gradients."""
     torch.compiler.reset()
-    token_loss = TokenCrossentropy(MASK_ID)
+    token_loss = TokenCrossentropy(mask_token_id=MASK_ID)
 
     def ours(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         return token_loss(labels, LazyLogits(hidden, weight, transposed=True))

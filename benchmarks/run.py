@@ -17,10 +17,9 @@ from collections.abc import Iterator
 
 import tables
 from chart import draw_chart
+from processes import BENCHMARKS, environment_for
 from records import Row
 
-BENCHMARKS = pathlib.Path(__file__).resolve().parent
-CHECKOUT = BENCHMARKS.parent
 BACKENDS = ["jax", "tensorflow", "torch"]
 SECTIONS = list(tables.CELLS_BY_SECTION)
 
@@ -71,13 +70,8 @@ def measure_all(sections: list[str], backends: list[str], *, save_path: str) -> 
 
 
 def measure_section(section: str, backend: str) -> Iterator[str]:
-    """Yield lines of JSON from a fresh process, since a process can have only one backend."""
-    import_paths = [str(CHECKOUT)]
-    if os.environ.get("PYTHONPATH"):
-        import_paths.insert(0, os.environ["PYTHONPATH"])
-    environment = dict(os.environ)
-    environment["KERAS_BACKEND"] = backend
-    environment["PYTHONPATH"] = os.pathsep.join(import_paths)
+    """Yield lines of JSON from a fresh process."""
+    environment = environment_for(backend)
     command = [sys.executable, BENCHMARKS / "sections.py", section]
 
     print(f"Measuring {section} on {backend}", file=sys.stderr, flush=True)
