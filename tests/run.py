@@ -25,6 +25,15 @@ PYTHON = VENV / SCRIPTS_FOLDER / "python"
 KERAS_HUB_REQUIREMENTS = ["keras==3.15.1", "keras-hub==0.32.0"]
 KERAS_HUB_FOLDER = VENV / "keras-hub"
 
+ENVIRONMENT = {
+    # Trust the certificates that the system does, and wait for a slow package index.
+    "UV_SYSTEM_CERTS": "1",
+    "UV_HTTP_TIMEOUT": "180",
+    **os.environ,
+    # uv installs no bytecode. Unless Python saves it, each process compiles its backend anew.
+    "PYTHONDONTWRITEBYTECODE": "",
+}
+
 BACKENDS = ["torch", "tensorflow", "jax"]
 MAX_PARALLEL_JOBS = 4
 PYTEST_ARGUMENTS = sys.argv[1:]
@@ -54,17 +63,18 @@ class Outcome:
     skipped: int
 
 
-def pip_install(*arguments):
-    command = [PYTHON, "-m", "pip", "install", "--quiet", *arguments]
-    subprocess.run(command, check=True, cwd=ROOT)
+def install(*arguments):
+    command = [PYTHON, "-m", "uv", "pip", "install", "--quiet", "--python", PYTHON, *arguments]
+    subprocess.run(command, check=True, cwd=ROOT, env=ENVIRONMENT)
 
 
 def set_up_environment():
     if not (VENV / "pyvenv.cfg").exists():
         venv.create(VENV, with_pip=True)
-    pip_install("--group", "test", "--editable", ".")
-    if not KERAS_HUB_FOLDER.exists():
-        pip_install("--no-deps", "--target", KERAS_HUB_FOLDER, *KERAS_HUB_REQUIREMENTS)
+    # uv unpacks the gigabytes of the backends once, and links them into each environment.
+    subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "uv"], check=True)
+    install("--group", "test", "--editable", ".")
+    install("--no-deps", "--target", KERAS_HUB_FOLDER, *KERAS_HUB_REQUIREMENTS)
 
 
 def list_jobs():
@@ -91,7 +101,7 @@ def run_pytest(job):
     command = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", job.marks]
     return subprocess.run(
         [*command, *PYTEST_ARGUMENTS],
-        env={**os.environ, "KERAS_BACKEND": job.backend, "PYTHONPATH": python_path},
+        env={**ENVIRONMENT, "KERAS_BACKEND": job.backend, "PYTHONPATH": python_path},
         cwd=ROOT,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -19,6 +19,8 @@ from support.helpers import BACKEND, ROOT, only, trains
 
 pytestmark = [pytest.mark.install, trains]
 
+UV = [sys.executable, "-m", "uv"]
+
 PRINT_INSTALLED_BACKENDS = """
 import importlib.util
 
@@ -61,7 +63,7 @@ def repository(folder):
 
 @pytest.fixture(scope="module")
 def wheel(folder, repository):
-    call(sys.executable, "-m", "build", "--wheel", "--outdir", folder, repository, cwd=folder)
+    call(*UV, "build", "--wheel", "--out-dir", folder, repository, cwd=folder)
     (path,) = folder.glob("*.whl")
     return path
 
@@ -75,21 +77,26 @@ def new_python(folder):
     return environment / scripts / Path(sys.executable).name
 
 
-# Installing from git does not depend on the backend, so the quickest one stands for all.
-@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=only("jax"))])
+# Users of uv and of pip are both served. uv links the backend from its cache, within seconds, and
+# pip then finds it in place. pip's part does not depend on the backend, so JAX stands for all.
+@pytest.fixture(scope="module", params=["uv, wheel", pytest.param("pip, git", marks=only("jax"))])
 def user_python(request, folder, repository, wheel, new_python):
     """That interpreter, while the package is installed in it with the active backend's extra."""
-    origins = {"wheel": wheel.as_uri(), "git": f"git+{repository.as_uri()}"}
-    requirements = [f"keras-perplexity[{BACKEND}] @ {origins[request.param]}"]
+    if request.param == "uv, wheel":
+        install = [*UV, "pip", "install", "--python", new_python]
+        origin = wheel.as_uri()
+    else:
+        install = [sys.executable, "-m", "pip", "--python", new_python, "install"]
+        origin = f"git+{repository.as_uri()}"
+    requirements = [f"keras-perplexity[{BACKEND}] @ {origin}"]
     if BACKEND == "torch":
         # Ask for the release of torch that is already here, rather than gigabytes of another.
         release, _, _ = metadata.version("torch").partition("+")
         requirements.append(f"torch=={release}")
-    pip = [sys.executable, "-m", "pip", "--python", new_python]
 
-    call(*pip, "install", "--no-compile", *requirements, cwd=folder)
+    call(*install, *requirements, cwd=folder)
     yield new_python
-    call(*pip, "uninstall", "--yes", "keras-perplexity", cwd=folder)
+    call(*UV, "pip", "uninstall", "--python", new_python, "keras-perplexity", cwd=folder)
 
 
 @pytest.mark.parametrize(
