@@ -34,7 +34,7 @@ ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "",
 }
 
-BACKENDS = ["torch", "tensorflow", "jax"]
+BACKENDS = ["tensorflow", "jax", "torch"]
 MAX_PARALLEL_JOBS = 4
 PYTEST_ARGUMENTS = sys.argv[1:]
 

@@ -11,6 +11,7 @@ from support import oracle
 from support.helpers import (
     BACKEND,
     EAGER_OPTIONS,
+    QUICKEST_OPTIONS,
     STEPS,
     array,
     assert_close,
@@ -150,7 +151,7 @@ def assert_trains_as_its_twin(style, step_options=None, **options):
     plain = style(is_lazy=False)
     lazy = style(is_lazy=True)
 
-    plain_logs = run(plain, **options)
+    plain_logs = run(plain, **options, **QUICKEST_OPTIONS)
     lazy_logs = run(lazy, **options, **(step_options or {}))
 
     assert lazy_logs == pytest.approx(plain_logs, rel=FLOAT32_TOLERANCE)
@@ -261,7 +262,7 @@ def test_mixed_precision_trains_as_in_the_twin(style):
     plain = style(is_lazy=False)
     lazy = style(is_lazy=True)
 
-    plain_logs = run(plain)
+    plain_logs = run(plain, **QUICKEST_OPTIONS)
     lazy_logs = run(lazy)
 
     assert lazy_logs == pytest.approx(plain_logs, rel=MIXED_PRECISION_TOLERANCE)

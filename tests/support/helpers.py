@@ -43,6 +43,9 @@ _STEPS_BY_BACKEND = {
 }
 STEPS = _STEPS_BY_BACKEND[BACKEND]
 EAGER_OPTIONS = STEPS[0]
+# These suit a model that serves only as a reference. For a few tiny steps, TensorFlow is quickest
+# without tracing. JAX would then compile each operation by itself.
+QUICKEST_OPTIONS = {} if BACKEND == "jax" else EAGER_OPTIONS
 
 if BACKEND == "torch" and keras.__version__.startswith("3.15."):
     # On PyTorch, this version of Keras refuses more than one step per execution.

@@ -25,6 +25,7 @@ from public.fused_head.styles import (
 from support.helpers import (
     BACKEND,
     EAGER_OPTIONS,
+    QUICKEST_OPTIONS,
     SEVERAL_STEPS,
     STEPS,
     array,
@@ -87,7 +88,7 @@ def run_twins(
 ):
     """Return the outcomes of the plain and the fused model, which start from the same weights."""
     run = functools.partial(run_one_epoch, labels=labels, train=train)
-    plain = run(styles.build_seeded(build_model), make_arguments())
+    plain = run(styles.build_seeded(build_model), make_arguments() | QUICKEST_OPTIONS)
     fused_model = FusedHead(styles.build_seeded(build_model))
     # Logits this small would otherwise simply be built.
     with routing.using(first=route):
