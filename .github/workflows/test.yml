@@ -17,7 +17,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version-file: .python-version
-          cache: pip
-      - name: Make room for two installs of torch
+      - name: Make room for torch's CUDA build
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: bash .ci/run
