@@ -11,5 +11,5 @@ def environment_for(backend: str) -> dict[str, str]:
     """Return the variables of a process that runs this checkout on that backend."""
     import_paths = [str(CHECKOUT)]
     if os.environ.get("PYTHONPATH"):
-        import_paths.insert(0, os.environ["PYTHONPATH"])
+        import_paths.append(os.environ["PYTHONPATH"])
     return {**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": os.pathsep.join(import_paths)}

@@ -25,16 +25,13 @@ PYTHON = VENV / SCRIPTS_FOLDER / "python"
 KERAS_HUB_REQUIREMENTS = ["keras==3.15.1", "keras-hub==0.32.0"]
 KERAS_HUB_FOLDER = VENV / "keras-hub"
 
-ENVIRONMENT = {
-    # Trust the certificates that the system does, and wait for a slow package index.
-    "UV_SYSTEM_CERTS": "1",
-    "UV_HTTP_TIMEOUT": "180",
-    **os.environ,
-    # uv installs no bytecode. Unless Python saves it, each process compiles its backend anew.
-    "PYTHONDONTWRITEBYTECODE": "",
-}
+# Unless the user says otherwise, uv trusts the system's certificates and waits for a slow index.
+UV_DEFAULTS = {"UV_SYSTEM_CERTS": "1", "UV_HTTP_TIMEOUT": "180"}
+ENVIRONMENT = UV_DEFAULTS | dict(os.environ)
+# uv installs no bytecode. Python must save it, or each process would compile its backend anew.
+ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)
 
-BACKENDS = ["tensorflow", "jax", "torch"]
+BACKENDS = ["tensorflow", "jax", "torch"]  # The slowest comes first.
 MAX_PARALLEL_JOBS = 4
 PYTEST_ARGUMENTS = sys.argv[1:]
 
@@ -71,7 +68,7 @@ def install(*arguments):
 def set_up_environment():
     if not (VENV / "pyvenv.cfg").exists():
         venv.create(VENV, with_pip=True)
-    # uv unpacks the gigabytes of the backends once, and links them into each environment.
+    # pip fetches only uv, which unpacks the backends once and links them into each environment.
     subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "uv"], check=True)
     install("--group", "test", "--editable", ".")
     install("--no-deps", "--target", KERAS_HUB_FOLDER, *KERAS_HUB_REQUIREMENTS)

@@ -80,7 +80,7 @@ class AccuracyInputs(NamedTuple):
 
 @entry_point
 def accuracy_inputs(y_true: Any, lazy: LogitFactors, sample_weight: Any) -> AccuracyInputs:
-    """Return scores of two classes, with 0 as every label.
+    """Return 0 as every label, scores of two classes, and the sample weights.
 
     Class 0 wins where the true label has the largest logit, so the accuracy is the same.
     """
@@ -94,13 +94,14 @@ def accuracy_inputs(y_true: Any, lazy: LogitFactors, sample_weight: Any) -> Accu
     if mask is not None:
         scores = masks.attach_mask(scores, mask)
     labels = keras.ops.zeros_like(is_top1)
-    return AccuracyInputs(labels, scores, _weights_that_pass_on_nan(is_top1, sample_weight))
+    return AccuracyInputs(labels, scores, _weights_or_nan(is_top1, sample_weight))
 
 
-def _weights_that_pass_on_nan(is_top1: Array, sample_weight: Any) -> Array:
-    """Return the sample weights, or NaN for each if `is_top1` holds a NaN.
+def _weights_or_nan(is_top1: Array, sample_weight: Any) -> Array:
+    """Return the sample weights, which are all NaN if `is_top1` holds a NaN.
 
-    A NaN stands for an overwritten kernel. In the scores, Keras's `argmax` would hide it.
+    That marks an overwritten kernel, and must make the accuracy NaN. The scores cannot carry it
+    there, because Keras takes their `argmax`.
     """
     if sample_weight is None:
         sample_weight = keras.ops.ones_like(is_top1)

@@ -106,10 +106,10 @@ def _refusing_gradient(losses: Array, lazy: LogitFactors) -> Array:
         raise overwriting.changed_weights_error()
 
     def copy_losses(_: Array) -> Array:
-        """The result must be a new tensor, so that the kept one gets no gradient."""
+        """Make a new tensor, so that the one in `lazy.last_pass` gets no gradient."""
         return losses + 0
 
-    # Depending on any one array that is trained puts `refuse` into the backward pass.
+    # Pretend that the losses depend on a trained array. That puts `refuse` into the backward pass.
     for x in (lazy.hidden, lazy.kernel, lazy.bias):
         if autodiff.tracks_gradient(x):
             return autodiff.custom_gradient(copy_losses, refuse, x)

@@ -50,7 +50,7 @@ def require_unchanged(lazy: LogitFactors) -> None:
     _raise_if(has_changed(lazy))
 
 
-def checked(lazy: LogitFactors, *results: Array | None) -> list[Array]:
+def checked(lazy: LogitFactors, *results: Array | None) -> list[Array | None]:
     """Return results that were just computed from the weights, after checking that they are intact.
 
     If they have been overwritten, this raises. A trace may not know that yet, and then gives NaN.

@@ -311,7 +311,10 @@ def _convert_for(route: Route[Kernel] | Route[GradientKernel], rows: Rows) -> Ro
 
 
 def _library_is_at_fault(route: Route[Kernel], rows: Rows, error: Exception) -> bool:
-    """It is if it fails even on one score. It may lack a C compiler, or the GPU may be too old."""
+    """Blame the route's library if it also fails on the smallest input, a single score.
+
+    It may lack a C compiler, say, or the GPU may be too old.
+    """
     # The name matches `MemoryError` and torch's `OutOfMemoryError`, without importing torch.
     if "Memory" in type(error).__name__:
         return False

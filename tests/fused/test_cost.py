@@ -17,7 +17,7 @@ from keras_perplexity._fused.contract import NONE_WANTED, Operands, Targets
 from keras_perplexity._fused.operands import make_head
 
 MIB = 2**20
-# On a CPU, the logits of one block take at most this much, and all else far less.
+# `_fused/block_sizes.py` allows a block's logits this much on a CPU. All else takes far less.
 BYTES_OF_A_BLOCK = 224 * MIB
 BYTES_OF_SMALL_ARRAYS = 16 * MIB
 
@@ -118,6 +118,7 @@ def test_given_16_bit_hidden_states_an_accelerator_multiplies_in_16_bits(
 def test_the_memory_of_a_compiled_step_is_that_of_a_block_and_not_of_the_batch(
     trained, num_buffers
 ):
+    """One buffer holds a block's logits. In training, XLA needs a second for their gradient."""
     # The kernel takes 1 GiB, the hidden states 512 MiB, and the logits would take 128 GiB.
     program = jax_program(trained=trained, hidden_shape=(32, 4096, 1024), vocab_size=262_144)
 

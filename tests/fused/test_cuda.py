@@ -61,7 +61,7 @@ def test_under_autocast_the_matmuls_are_in_bfloat16_and_the_gradients_in_float32
 
 def test_a_captured_graph_follows_the_labels_of_each_replay(parameters):
     static_labels = tensor(labels_with_masks(num_masked=200))
-    # torch asks for a first run on a stream of its own.
+    # torch asks for a first run on a stream of its own, which must not overlap with other work.
     framework.cuda.synchronize()
     with framework.cuda.stream(framework.cuda.Stream()):
         with_gradients(summed_loss(parameters, static_labels), parameters)

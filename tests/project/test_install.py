@@ -69,34 +69,20 @@ def wheel(folder, repository):
 
 
 @pytest.fixture(scope="module")
-def new_python(folder):
-    """The interpreter of a new virtual environment."""
+def user_python(folder, wheel):
+    """The interpreter of a new environment, which has the wheel with the active backend's extra."""
     environment = folder / "env"
     venv.create(environment)
     scripts = "Scripts" if os.name == "nt" else "bin"
-    return environment / scripts / Path(sys.executable).name
+    python = environment / scripts / Path(sys.executable).name
 
-
-# Users of uv and of pip are both served. uv links the backend from its cache, within seconds, and
-# pip then finds it in place. pip's part does not depend on the backend, so JAX stands for all.
-@pytest.fixture(scope="module", params=["uv, wheel", pytest.param("pip, git", marks=only("jax"))])
-def user_python(request, folder, repository, wheel, new_python):
-    """That interpreter, while the package is installed in it with the active backend's extra."""
-    if request.param == "uv, wheel":
-        install = [*UV, "pip", "install", "--python", new_python]
-        origin = wheel.as_uri()
-    else:
-        install = [sys.executable, "-m", "pip", "--python", new_python, "install"]
-        origin = f"git+{repository.as_uri()}"
-    requirements = [f"keras-perplexity[{BACKEND}] @ {origin}"]
+    requirements = [f"keras-perplexity[{BACKEND}] @ {wheel.as_uri()}"]
     if BACKEND == "torch":
         # Ask for the release of torch that is already here, rather than gigabytes of another.
         release, _, _ = metadata.version("torch").partition("+")
         requirements.append(f"torch=={release}")
-
-    call(*install, *requirements, cwd=folder)
-    yield new_python
-    call(*UV, "pip", "uninstall", "--python", new_python, "keras-perplexity", cwd=folder)
+    call(*UV, "pip", "install", "--python", python, *requirements, cwd=folder)
+    return python
 
 
 @pytest.mark.parametrize(
@@ -126,6 +112,17 @@ def test_an_extra_installs_its_own_backend_and_no_other(user_python, folder):
     output = call(user_python, "-c", PRINT_INSTALLED_BACKENDS, cwd=folder)
 
     assert output.split() == [BACKEND]
+
+
+@only("jax")  # This does not depend on the backend.
+def test_pip_installs_the_same_files_from_git(wheel, repository, tmp_path):
+    pip_install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile"]
+
+    call(*pip_install, "--target", tmp_path, f"git+{repository.as_uri()}", cwd=tmp_path)
+
+    installed = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*")}
+    with zipfile.ZipFile(wheel) as archive:
+        assert set(archive.namelist()) <= installed
 
 
 @only("jax", "torch")

@@ -30,9 +30,8 @@ pytestmark = trains
 VOCAB_SIZE = 13
 HIDDEN_SIZE = 8
 PADDING_ID = 0
-# The losses leave out this label, and one metric also the next.
-MASK_ID = 1
-OTHER_MASK_ID = 2
+MASK_ID = 1  # The losses leave out this label.
+OTHER_MASK_ID = 2  # Only a metric leaves out this one.
 INPUTS, LABELS = padded_text(vocabulary=VOCAB_SIZE)
 LABELS[:, 0] = INPUTS[:, 0]  # A tied head predicts its input, so its accuracy is above zero.
 WEIGHTS = np.resize(np.float32([0, 0.5, 1, 1.5, 2]), LABELS.shape)
@@ -64,7 +63,7 @@ class TiedByHand(keras.Model):
 
     def call(self, ids):
         embedded = self.embedding(ids)
-        # The block's part is small, so that each hidden state stays close to its embedding.
+        # The block's part is small, so that each hidden state points nearly as its embedding does.
         hidden = (embedded + self.block(embedded) / 4) / 2
         if self.is_lazy:
             return LazyLogits(hidden, self.embedding.embeddings, transposed=True)
@@ -258,7 +257,7 @@ def mixed_precision():
 @pytest.mark.parametrize("style", [TiedByHand, WithDenseHead])
 def test_mixed_precision_trains_as_in_the_twin(style):
     untrained = style(is_lazy=False)
-    untrained(INPUTS)
+    untrained(INPUTS)  # This builds its weights.
     plain = style(is_lazy=False)
     lazy = style(is_lazy=True)
 

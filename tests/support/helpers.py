@@ -43,8 +43,8 @@ _STEPS_BY_BACKEND = {
 }
 STEPS = _STEPS_BY_BACKEND[BACKEND]
 EAGER_OPTIONS = STEPS[0]
-# These suit a model that serves only as a reference. For a few tiny steps, TensorFlow is quickest
-# without tracing. JAX would then compile each operation by itself.
+# These suit a model that serves only as a reference. A few tiny steps are quickest eagerly, except
+# on JAX, where each eager operation is compiled by itself. There the default is one compiled step.
 QUICKEST_OPTIONS = {} if BACKEND == "jax" else EAGER_OPTIONS
 
 if BACKEND == "torch" and keras.__version__.startswith("3.15."):

@@ -50,7 +50,7 @@ def fit_logs(model, inputs, labels, **options):
 def assert_same_updates(weights, expected_weights, *, start, tolerance):
     """Compare what training added to each weight of `start`.
 
-    A tolerance that suits 16-bit weights themselves would be larger than a whole update.
+    An update is small beside its weight. Comparing the weights could hide a wholly wrong one.
     """
     for weight, expected, initial in zip(weights, expected_weights, start, strict=True):
         update = array(weight) - array(initial)
