@@ -9,6 +9,7 @@ the run fails. A test that does not run meets one of two fates:
 
 import importlib.util
 import os
+import pathlib
 import shutil
 
 import pytest
@@ -23,6 +24,20 @@ if not HAS_GPU:
 EMPTY_PARAMETER_SET = "got empty parameter set"
 
 
+# These test how the package works with Keras, models and data, rather than its arithmetic. They
+# get the mark `wiring`.
+TESTS = pathlib.Path(__file__).parent
+WIRING_PATHS = [
+    TESTS / "corpus",
+    TESTS / "distributed",
+    TESTS / "keras_contract",
+    TESTS / "project",
+    TESTS / "public" / "fused_head",
+    TESTS / "public" / "test_lazy_models.py",
+    TESTS / "public" / "test_training.py",
+]
+
+
 def pytest_addoption(parser):
     parser.addoption("--download", action="store_true", help="also run what downloads models")
 
@@ -31,6 +46,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*modules): is skipped unless these are installed")
     # List the reason for each skip in the summary, as `-rs` does.
     config.option.reportchars += "s"
+
+
+def pytest_itemcollected(item):
+    if any(item.path.is_relative_to(path) for path in WIRING_PATHS):
+        item.add_marker(pytest.mark.wiring)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -48,6 +48,9 @@ class Job:
     backend: str
     marks: str
     with_keras_hub: bool = False
+    optimizes: bool = True
+    """Whether XLA optimizes its machine code, as it does for users. Tests of arithmetic need that,
+    because it can change the rounding. For tiny models it is a third of the time on JAX."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,30 +78,44 @@ def set_up_environment():
 
 
 def list_jobs():
-    """List the jobs, with the longest first.
+    """List the jobs, with the longest first, so that no long one is left to run alone at the end.
 
     Tests marked `hub` are left to the jobs that have KerasHub. Elsewhere they would be counted as
     skipped, although they do run.
     """
+    main_tests = "not install and not hub"
     jobs = []
     for backend in BACKENDS:
-        jobs.append(Job("all tests", backend, marks="not install and not hub"))
+        marks = f"{main_tests} and not wiring"
+        jobs.append(Job("arithmetic", backend, marks))
+    for backend in BACKENDS:
+        marks = f"{main_tests} and wiring"
+        jobs.append(Job("wiring", backend, marks, optimizes=False))
+    for backend in BACKENDS:
+        title = "KerasHub, oldest Keras"
+        jobs.append(Job(title, backend, "hub or keras", with_keras_hub=True, optimizes=False))
+    jobs.append(Job("core tests", "numpy", marks=f"{main_tests} and not example"))
     for backend in BACKENDS:
         jobs.append(Job("real installs", backend, marks="install"))
-    for backend in BACKENDS:
-        jobs.append(
-            Job("KerasHub, oldest Keras", backend, marks="hub or keras", with_keras_hub=True)
-        )
-    jobs.append(Job("core tests", "numpy", marks="not example and not install and not hub"))
     return jobs
 
 
+def environment_of(job):
+    environment = ENVIRONMENT | {"KERAS_BACKEND": job.backend}
+    environment["PYTHONPATH"] = str(KERAS_HUB_FOLDER) if job.with_keras_hub else ""
+    # By default torch's idle threads spin, which would take the cores from the other jobs.
+    environment["OMP_WAIT_POLICY"] = "PASSIVE"
+    if not job.optimizes:
+        other_flags = environment.get("XLA_FLAGS", "")
+        environment["XLA_FLAGS"] = f"{other_flags} --xla_backend_optimization_level=0"
+    return environment
+
+
 def run_pytest(job):
-    python_path = str(KERAS_HUB_FOLDER) if job.with_keras_hub else ""
     command = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", job.marks]
     return subprocess.run(
         [*command, *PYTEST_ARGUMENTS],
-        env={**ENVIRONMENT, "KERAS_BACKEND": job.backend, "PYTHONPATH": python_path},
+        env=environment_of(job),
         cwd=ROOT,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
