@@ -43,7 +43,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "needs(*modules): is skipped unless these are installed")
     # List the reason for each skip in the summary, as `-rs` does.
     config.option.reportchars += "s"
 
@@ -117,10 +116,10 @@ def both_installs(request):
     from keras_perplexity._kernels import routing
 
     if request.param == "numba":
-        install = routing.using(first="numba")
+        context = routing.using(first="numba")
     else:
-        install = routing.using(without="numba")
-    with install:
+        context = routing.using(without="numba")
+    with context:
         yield
 
 

@@ -1,6 +1,6 @@
 """Set up `.venv` and run every test on every backend. Needs only Python 3.14.
 
-Arguments go to pytest: `python tests/run.py -k loss`.
+Arguments go to pytest: `python tests/run.py -k loss`. To choose tests by `-m`, call pytest itself.
 
 Keras fixes its backend when it is imported, so the work is split into jobs, each a pytest process
 of its own. The last line of the output adds them up: "N passed, N failed, N skipped".
@@ -50,7 +50,7 @@ class Job:
     with_keras_hub: bool = False
     optimizes: bool = True
     """Whether XLA optimizes its machine code, as it does for users. Tests of arithmetic need that,
-    because it can change the rounding. For tiny models it is a third of the time on JAX."""
+    because it can change the rounding. It takes up a third of a test's time on JAX."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,14 +87,14 @@ def list_jobs():
     jobs = []
     for backend in BACKENDS:
         marks = f"{main_tests} and not wiring"
-        jobs.append(Job("arithmetic", backend, marks))
+        jobs.append(Job("arithmetic and arguments", backend, marks))
     for backend in BACKENDS:
         marks = f"{main_tests} and wiring"
         jobs.append(Job("wiring", backend, marks, optimizes=False))
     for backend in BACKENDS:
         title = "KerasHub, oldest Keras"
         jobs.append(Job(title, backend, "hub or keras", with_keras_hub=True, optimizes=False))
-    jobs.append(Job("core tests", "numpy", marks=f"{main_tests} and not example"))
+    jobs.append(Job("all but the examples", "numpy", marks=f"{main_tests} and not example"))
     for backend in BACKENDS:
         jobs.append(Job("real installs", backend, marks="install"))
     return jobs
@@ -163,6 +163,8 @@ def run_job(job):
 
 
 def main():
+    if any(argument.startswith("-m") for argument in PYTEST_ARGUMENTS):
+        sys.exit("Each job has its own `-m`. Use `-k`, or call pytest itself.")
     set_up_environment()
 
     workers = min(MAX_PARALLEL_JOBS, os.cpu_count() or 1)
@@ -173,7 +175,7 @@ def main():
     failed = sum(outcome.failed for outcome in outcomes)
     skipped = sum(outcome.skipped for outcome in outcomes)
     print(f"{passed} passed, {failed} failed, {skipped} skipped")
-    if not all(outcome.succeeded for outcome in outcomes):
+    if passed == 0 or not all(outcome.succeeded for outcome in outcomes):
         sys.exit(1)
 
 

@@ -15,9 +15,9 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from support.helpers import BACKEND, ROOT, only, trains
+from support.helpers import BACKEND, ROOT, only
 
-pytestmark = [pytest.mark.install, trains]
+pytestmark = [pytest.mark.install, only("jax", "tensorflow", "torch")]  # Each has an extra.
 
 UV = [sys.executable, "-m", "uv"]
 
@@ -125,9 +125,9 @@ def test_pip_installs_the_same_files_from_git(wheel, repository, tmp_path):
         assert set(archive.namelist()) <= installed
 
 
-@only("jax", "torch")
+@only("jax", "torch")  # TensorFlow is Keras's default, and needs no setting.
 def test_without_keras_backend_the_import_says_what_to_set(user_python, folder):
-    # Keras would otherwise read the backend from the user's own `keras.json`.
+    # This leaves out `KERAS_BACKEND`, and keeps Keras from reading the user's own `keras.json`.
     environment = {"KERAS_HOME": str(folder)}
 
     done = subprocess.run(
