@@ -70,9 +70,9 @@ def contestants(arguments: Arguments, *, with_gradients: bool) -> dict[str, func
 
 
 def ours(hidden: Array, weight: Array, labels: Array) -> Array:
-    return TokenCrossentropy(mask_token_id=MASK_ID)(
-        labels, LazyLogits(hidden, weight, transposed=True)
-    )
+    loss = TokenCrossentropy(mask_token_id=MASK_ID)
+    logits = LazyLogits(hidden, weight, transposed=True)
+    return loss(labels, logits)
 
 
 def optax_loss(hidden: Array, weight: Array, labels: Array) -> Array:

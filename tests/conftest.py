@@ -23,10 +23,9 @@ if not HAS_GPU:
 # pytest gives a test without parameters a `skip` mark whose reason starts with these words.
 EMPTY_PARAMETER_SET = "got empty parameter set"
 
-
+TESTS = pathlib.Path(__file__).parent
 # These test how the package works with Keras, models and data, rather than its arithmetic. They
 # get the mark `wiring`.
-TESTS = pathlib.Path(__file__).parent
 WIRING_PATHS = [
     TESTS / "corpus",
     TESTS / "distributed",

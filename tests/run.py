@@ -87,13 +87,19 @@ def list_jobs():
     jobs = []
     for backend in BACKENDS:
         marks = f"{main_tests} and not wiring"
-        jobs.append(Job("arithmetic and arguments", backend, marks))
+        jobs.append(Job("arithmetic and arguments", backend, marks=marks))
     for backend in BACKENDS:
         marks = f"{main_tests} and wiring"
-        jobs.append(Job("wiring", backend, marks, optimizes=False))
+        jobs.append(Job("wiring", backend, marks=marks, optimizes=False))
     for backend in BACKENDS:
-        title = "KerasHub, oldest Keras"
-        jobs.append(Job(title, backend, "hub or keras", with_keras_hub=True, optimizes=False))
+        job = Job(
+            "KerasHub, oldest Keras",
+            backend,
+            marks="hub or keras",
+            with_keras_hub=True,
+            optimizes=False,
+        )
+        jobs.append(job)
     jobs.append(Job("all but the examples", "numpy", marks=f"{main_tests} and not example"))
     for backend in BACKENDS:
         jobs.append(Job("real installs", backend, marks="install"))

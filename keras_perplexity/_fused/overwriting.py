@@ -57,9 +57,15 @@ def checked(lazy: LogitFactors, *results: Array | None) -> list[Array | None]:
     """
     is_stale = has_changed(lazy)
     if backend.is_tensor(is_stale) and not backend.is_concrete(is_stale):
-        return [None if x is None else backend.xp.where(is_stale, math.nan, x) for x in results]
+        return [_nan_if(is_stale, result) for result in results]
     _raise_if(is_stale)
     return list(results)
+
+
+def _nan_if(is_stale: Array, result: Array | None) -> Array | None:
+    if result is None:
+        return None
+    return backend.xp.where(is_stale, math.nan, result)
 
 
 def _raise_if(is_stale: Array) -> None:

@@ -316,7 +316,8 @@ def _library_is_at_fault(route: Route[Kernel], rows: Rows, error: Exception) -> 
     It may lack a C compiler, say, or the GPU may be too old.
     """
     # The name matches `MemoryError` and torch's `OutOfMemoryError`, without importing torch.
-    if "Memory" in type(error).__name__:
+    is_out_of_memory = "Memory" in type(error).__name__
+    if is_out_of_memory:
         return False
     try:
         _run_on_one_score(route, rows)

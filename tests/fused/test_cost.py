@@ -8,7 +8,7 @@ import re
 import keras
 import pytest
 from fused.common import head_inputs
-from support.helpers import framework, only, tensor
+from support.helpers import framework, keras_loss, only, tensor
 
 from keras_perplexity import LazyLogits, TokenCrossentropy
 from keras_perplexity._fused import block_pass
@@ -47,10 +47,7 @@ def count_flops(step):
     "make_loss",
     [
         pytest.param(lambda: TokenCrossentropy(mask_token_id=-1), id="our loss"),
-        pytest.param(
-            lambda: keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1),
-            id="Keras's loss",
-        ),
+        pytest.param(lambda: keras_loss(ignore_class=-1), id="Keras's loss"),
     ],
 )
 @frozen_and_trained

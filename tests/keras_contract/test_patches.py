@@ -18,6 +18,7 @@ from support.helpers import (
     STEPS,
     array,
     assert_close,
+    keras_loss,
     language_model,
     only,
     padded_text,
@@ -50,7 +51,7 @@ def run_for_logs(request):
 
 def compile_model(model, metrics, **options):
     """Compile with Keras's own loss, so that only the metrics come from this package."""
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    loss = keras_loss()
     model.compile(frozen_optimizer(), loss, metrics=metrics, **options)
 
 

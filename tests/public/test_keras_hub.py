@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 from support import oracle, tiny_keras_hub
-from support.helpers import EAGER_OPTIONS, array, assert_close
+from support.helpers import EAGER_OPTIONS, array, assert_close, keras_loss
 from support.tiny_keras import evaluate_logs
 from support.tiny_keras_hub import IGNORE_DROPPED_MASKS, TEXTS
 
@@ -172,7 +172,7 @@ def with_lora(lm):
 def fine_tune(lm, folder):
     with_lora(lm).compile(
         keras.optimizers.SGD(0.5),
-        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        keras_loss(),
         weighted_metrics=[Perplexity(from_logits=True), "accuracy"],
         sampler="greedy",
     )

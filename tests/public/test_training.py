@@ -18,6 +18,7 @@ from support.helpers import (
     padded_text,
     trains,
 )
+from support.tiny_keras import frozen_optimizer
 
 from keras_perplexity import BitsPerByte, Perplexity, TokenCrossentropy
 
@@ -33,12 +34,8 @@ FLOAT32_TRAINING_TOLERANCE = 1e-5
 MIXED_TRAINING_TOLERANCE = 1e-2
 
 
-def frozen_optimizer():
-    """An optimizer that changes no weight, so that the figures of `fit` can be predicted."""
-    return keras.optimizers.SGD(learning_rate=0.0)
-
-
 def evaluate(model, labels=LABELS, **kwargs):
+    """Call Keras from this file, because a test checks that a warning points here."""
     return model.evaluate(INPUTS, labels, return_dict=True, verbose=0, **kwargs)
 
 
